@@ -1,0 +1,54 @@
+"""Drop-in fixes for resource crashes in TensorFlow, tensorflow-io, Keras and MXNet.
+
+Importing this package patches nothing and imports no framework. ``import safe_ml.autopatch``
+turns every fix on.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from safe_ml._control import patch, status, unpatch
+from safe_ml._core.frameworks import require as _require
+
+if TYPE_CHECKING:
+    from safe_ml._fixes.mxnet.loader import SafeDataLoader as SafeDataLoader
+    from safe_ml._fixes.tensorflow.iterator_recovery import IteratorRecoveryHook as IteratorRecoveryHook
+    from safe_ml._fixes.tensorflow.iterator_recovery import shared_iterator as shared_iterator
+    from safe_ml._fixes.tensorflow.strategies import SafeMirroredStrategy as SafeMirroredStrategy
+    from safe_ml._fixes.tensorflow.strategies import (
+        SafeMultiWorkerMirroredStrategy as SafeMultiWorkerMirroredStrategy,
+    )
+    from safe_ml._fixes.tensorflow_io.s3_exit import guard_s3_exit as guard_s3_exit
+    from safe_ml._fixes.threads.datasets import limit_threads as limit_threads
+    from safe_ml._limits.budget import thread_budget as thread_budget
+
+__version__ = "0.1.0"
+
+# The lazy names stay out, so that ``from safe_ml import *`` needs no framework.
+__all__ = ["patch", "status", "unpatch"]
+
+# Public name: the module that defines it, and the framework that it needs.
+_LAZY = {
+    "IteratorRecoveryHook": ("_fixes.tensorflow.iterator_recovery", "tensorflow"),
+    "SafeDataLoader": ("_fixes.mxnet.loader", "mxnet"),
+    "SafeMirroredStrategy": ("_fixes.tensorflow.strategies", "tensorflow"),
+    "SafeMultiWorkerMirroredStrategy": ("_fixes.tensorflow.strategies", "tensorflow"),
+    "guard_s3_exit": ("_fixes.tensorflow_io.s3_exit", None),
+    "limit_threads": ("_fixes.threads.datasets", "tensorflow"),
+    "shared_iterator": ("_fixes.tensorflow.iterator_recovery", "tensorflow"),
+    "thread_budget": ("_limits.budget", None),
+}
+
+if not TYPE_CHECKING:  # A visible __getattr__ would make type checkers accept any misspelt name.
+
+    def __getattr__(name: str) -> object:
+        if name not in _LAZY:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from importlib import import_module
+
+        module, framework = _LAZY[name]
+        if framework:
+            _require(framework, f"safe_ml.{name}")
+        globals()[name] = value = getattr(import_module(f"{__name__}.{module}"), name)
+        return value

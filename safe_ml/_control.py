@@ -1,0 +1,67 @@
+"""The process's one registry, and the public functions that drive it."""
+
+from __future__ import annotations
+
+from typing import Iterable
+
+from safe_ml._core import settings
+from safe_ml._core.registry import FixStatus, Registry
+from safe_ml._fixes import FIXES
+
+_NAMES = [fix.name for fix in FIXES]
+_registry = Registry(FIXES)
+# What patch(exclude=) named, which a later autopatch or swapped import must leave off.
+_excluded: set[str] = set()
+
+
+def patch(
+    only: str | Iterable[str] | None = None,
+    exclude: str | Iterable[str] | None = None,
+    *,
+    strict: bool = False,
+) -> dict[str, FixStatus]:
+    """Turn fixes on, and return `status()`. Each applies once its framework is imported.
+
+    Args:
+        only: Turn on just these fixes, even if ``SAFE_ML_DISABLE`` names them.
+        exclude: Leave these fixes off, and undo them if they are on.
+        strict: Raise RuntimeError, instead of warning, if a fix cannot apply to a framework
+            that is already imported.
+    """
+    excluded = settings.fix_names(exclude or (), "exclude", _NAMES)
+    names = _allowed(_NAMES) if only is None else settings.fix_names(only, "only", _NAMES)
+    _excluded.difference_update(names)
+    _excluded.update(excluded)
+    for name in excluded:
+        _registry.disable(name, "excluded by patch()")
+    _registry.enable([name for name in names if name not in excluded], strict=strict)
+    return status()
+
+
+def unpatch() -> None:
+    """Undo every fix, and cancel those still waiting. Objects already repaired stay so."""
+    _excluded.clear()
+    for name in reversed(_NAMES):
+        _registry.disable(name, "undone by unpatch()")
+
+
+def status() -> dict[str, FixStatus]:
+    """Return, by fix name, its ``state`` and a ``detail`` that explains it.
+
+    The states are "waiting", "applied", "not needed", "disabled" and "failed".
+    """
+    return {name: _registry.status(name) for name in _NAMES}
+
+
+def patch_implicitly(framework: str | None = None) -> None:
+    """Turn on one framework's fixes, or all, except those that the user has turned off."""
+    names = [fix.name for fix in FIXES if framework is None or framework in fix.frameworks]
+    _registry.enable([name for name in _allowed(names) if name not in _excluded], strict=False)
+
+
+def _allowed(names: list[str]) -> list[str]:
+    disabled = settings.disabled_fixes(_NAMES)
+    for name in disabled:
+        if not _registry.is_enabled(name):
+            _registry.disable(name, "named in SAFE_ML_DISABLE")
+    return [name for name in names if name not in disabled]

@@ -1,0 +1,1 @@
+"""What every fix stands on. Nothing here knows a particular fix."""

@@ -1,0 +1,94 @@
+"""The declaration of a fix. Status, doctor, explain and the README's table all read it."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from typing import Any, Callable, Mapping, Sequence
+
+    from safe_ml._core.patches import Patches
+
+    # Installed versions by import name, and Python's under "python".
+    Versions = Mapping[str, tuple[int, ...]]
+
+
+class NotNeeded(Exception):
+    """Raised by a hook, with the reason, when the code that it meets does not have the fault."""
+
+
+class Hook:
+    """One change that a fix makes. `apply` gets the trigger module and a record for its changes."""
+
+    def __init__(self, module: str, apply: Callable[[Any, Patches], None]) -> None:
+        self.module = module
+        self.apply = apply
+
+
+class After(Hook):
+    """Runs once `module` is imported, or at once if it already is.
+
+    Name the module that defines what is patched: hooks on aliases may never fire, and on
+    wrapt 1.12 a hook on a package hides its location from ``importlib.util.find_spec``.
+    """
+
+
+class During(Hook):
+    """Runs just before `module` executes. Its changes are undone when that import ends."""
+
+
+class AtOnce(Hook):
+    """Runs when the fix is turned on, to prepare for libraries that are yet to load."""
+
+    def __init__(self, apply: Callable[[Patches], None]) -> None:
+        super().__init__("", lambda _, patches: apply(patches))
+
+
+class Symptom:
+    """A sign of the fault: `text` as a person would search for it, `pattern` as a log line has it.
+
+    A silent fault has no pattern. With `near`, a match counts only if that second pattern
+    matches within the lines just before it.
+    """
+
+    def __init__(self, text: str, pattern: str | None = None, near: str | None = None) -> None:
+        self.text = text
+        self.pattern = pattern
+        self.near = near
+
+
+class Fix:
+    """One kind of fault, and how to remove it.
+
+    Args:
+        name: The public name.
+        frameworks: The swapped import paths that turn it on.
+        hooks: Its changes. Undoing needs no code, because `Patches` records each one.
+        cause: Why stock fails, in one sentence.
+        remedy: What the fix does, in one sentence.
+        affected: The versions on which the fault was seen.
+        symptoms: What the user sees.
+        risk: Says why the fault applies to these installed versions, or returns None. It must
+            not import a framework, so unlike the hooks it has to go by version numbers.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        frameworks: Sequence[str],
+        hooks: Sequence[Hook],
+        cause: str,
+        remedy: str,
+        affected: str,
+        symptoms: Sequence[Symptom],
+        risk: Callable[[Versions], str | None],
+    ) -> None:
+        self.name = name
+        self.frameworks = frameworks
+        self.hooks = hooks
+        self.cause = cause
+        self.remedy = remedy
+        self.affected = affected
+        self.symptoms = symptoms
+        self.risk = risk

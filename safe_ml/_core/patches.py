@@ -1,0 +1,73 @@
+"""Changes to other people's code, recorded so that they can be undone."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, Callable
+
+_ABSENT = object()
+# Each wrapper that has been undone while another lay on top of it, and what it wraps.
+_retired: dict[int, tuple[object, object]] = {}
+
+
+class Patches:
+    """The changes that one hook has made."""
+
+    def __init__(self) -> None:
+        self._undo_steps: list[Callable[[], object]] = []
+
+    def on_undo(self, step: Callable[[], object]) -> None:
+        self._undo_steps.append(step)
+
+    def undo(self) -> None:
+        while self._undo_steps:
+            self._undo_steps.pop()()
+
+    def set(self, owner: Any, name: str, value: object) -> None:
+        """Set an attribute. Undoing leaves it alone if someone else has since replaced it."""
+        previous = vars(owner).get(name, _ABSENT)
+        setattr(owner, name, value)
+        self.on_undo(lambda: _restore(owner, name, value, previous))
+
+    def wrap(self, owner: Any, name: str, around: Callable[..., Any]) -> None:
+        """Replace a function or method, in place, by ``around(original, *args, **kwargs)``.
+
+        The replacement keeps the original's name, docstring and signature, and pickles.
+        """
+        from inspect import getattr_static, signature
+
+        found = getattr_static(owner, name)
+        previous = vars(owner).get(name, _ABSENT)
+        is_descriptor = isinstance(found, (staticmethod, classmethod))
+        original = found.__func__ if is_descriptor else found
+        active = True
+
+        @functools.wraps(original)
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            # Others may hold a reference to this wrapper, or have wrapped it in turn.
+            return around(original, *args, **kwargs) if active else original(*args, **kwargs)
+
+        # getfullargspec, which TensorFlow relies on, does not follow __wrapped__.
+        wrapper.__signature__ = signature(original)  # type: ignore[attr-defined]
+        replacement = type(found)(wrapper) if is_descriptor else wrapper
+
+        def retire() -> None:
+            nonlocal active
+            active = False
+            if not _restore(owner, name, replacement, previous):
+                _retired[id(replacement)] = (replacement, previous)
+
+        setattr(owner, name, replacement)
+        self.on_undo(retire)
+
+
+def _restore(owner: Any, name: str, ours: object, previous: object) -> bool:
+    if vars(owner).get(name, _ABSENT) is not ours:
+        return False
+    while id(previous) in _retired:
+        previous = _retired.pop(id(previous))[1]
+    if previous is _ABSENT:
+        delattr(owner, name)
+    else:
+        setattr(owner, name, previous)
+    return True

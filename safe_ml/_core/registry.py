@@ -1,0 +1,153 @@
+"""Applies and undoes fixes as their trigger modules arrive, and knows the state of each."""
+
+from __future__ import annotations
+
+import sys
+import threading
+from typing import TYPE_CHECKING, NamedTuple
+
+from safe_ml._core import imports, report
+from safe_ml._core.fix import AtOnce, During, NotNeeded
+from safe_ml._core.patches import Patches
+from safe_ml._core.settings import SettingError
+
+if TYPE_CHECKING:
+    from types import ModuleType
+    from typing import Sequence
+
+    from safe_ml._core.fix import Fix, Hook
+
+WAITING = "waiting"
+APPLIED = "applied"
+NOT_NEEDED = "not needed"
+DISABLED = "disabled"
+FAILED = "failed"
+
+
+class FixStatus(NamedTuple):
+    """Where one fix stands. `detail` gives the reason, the error, or what it waits for."""
+
+    state: str
+    detail: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.state} ({self.detail})" if self.detail else self.state
+
+
+class _Site:
+    """One hook of one fix, and what has come of it."""
+
+    def __init__(self, fix: Fix, hook: Hook) -> None:
+        self.fix = fix
+        self.hook = hook
+        self.enabled = False
+        self.outcome: FixStatus | None = None
+        self.error: Exception | None = None
+        self._patches = Patches()
+        # Import hooks cannot be removed, so one serves every later enable().
+        self._listening = False
+        self._arming = False
+        # Never waited for: its holder may be inside an import that the waiter has locked.
+        self._applying = threading.Lock()
+
+    def enable(self) -> None:
+        """Apply the hook or wait for its module. An immediate failure is left to the caller to report."""
+        self.enabled = self._arming = True
+        try:
+            if isinstance(self.hook, AtOnce):
+                self._apply(None)
+            elif isinstance(self.hook, During) and self.hook.module in sys.modules:
+                self.outcome = FixStatus(NOT_NEEDED, f"{self.hook.module} is already imported")
+            elif not self._listening:
+                self._listening = True
+                if isinstance(self.hook, During):
+                    imports.around_import(self.hook.module, self._apply, self._patches.undo)
+                else:
+                    imports.after_import(self.hook.module, self._on_imported)
+        finally:
+            self._arming = False
+
+    def disable(self) -> None:
+        self.enabled = False
+        self._patches.undo()
+        self.outcome = self.error = None
+
+    def _on_imported(self, module: ModuleType) -> None:
+        self._listening = False
+        if self.outcome is None:
+            self._apply(module)
+
+    def _apply(self, module: ModuleType | None) -> None:
+        if not self.enabled or not self._applying.acquire(blocking=False):
+            return
+        try:
+            self.hook.apply(module, self._patches)
+        except NotNeeded as reason:
+            self._patches.undo()
+            self.outcome = FixStatus(NOT_NEEDED, str(reason))
+        except Exception as error:
+            # Raising would break the user's import, and make wrapt drop the module's other hooks.
+            self._patches.undo()
+            self.error = error
+            self.outcome = FixStatus(FAILED, f"{type(error).__name__}: {error}")
+            if not self._arming:
+                report.warn(self.failure())
+        else:
+            self.outcome = FixStatus(APPLIED)
+        finally:
+            self._applying.release()
+
+    def failure(self) -> str:
+        return f"the fix {self.fix.name} could not be applied: {type(self.error).__name__}: {self.error}"
+
+
+class Registry:
+    def __init__(self, fixes: Sequence[Fix]) -> None:
+        self._sites = {fix.name: [_Site(fix, hook) for hook in fix.hooks] for fix in fixes}
+        self._why_disabled = dict.fromkeys(self._sites, "not turned on")
+
+    def is_enabled(self, name: str) -> bool:
+        return name not in self._why_disabled
+
+    def enable(self, names: Sequence[str], *, strict: bool) -> None:
+        # pop() is atomic, so of two threads only one gets to enable a fix.
+        fresh = [name for name in names if self._why_disabled.pop(name, None)]
+        failed_now = []
+        for name in fresh:
+            for site in self._sites[name]:
+                site.enable()
+                if site.error:
+                    failed_now.append(site)
+        for site in failed_now:
+            if isinstance(site.error, SettingError):
+                error = site.error
+                self.disable(site.fix.name, str(error))
+                raise error
+            if not strict:
+                report.warn(site.failure())
+        if strict:
+            for site in (site for name in names for site in self._sites[name]):
+                if site.error:
+                    raise RuntimeError(f"safe_ml: {site.failure()}") from site.error
+
+    def disable(self, name: str, why: str) -> None:
+        self._why_disabled[name] = why
+        for site in reversed(self._sites[name]):
+            site.disable()
+
+    def status(self, name: str) -> FixStatus:
+        if not self.is_enabled(name):
+            return FixStatus(DISABLED, self._why_disabled[name])
+        sites = self._sites[name]
+        outcomes = [site.outcome for site in sites if site.outcome and self._counts(site)]
+        for state in (FAILED, APPLIED, NOT_NEEDED):
+            for outcome in outcomes:
+                if outcome.state == state:
+                    return outcome
+        awaited = dict.fromkeys(site.hook.module.split(".")[0] for site in sites if site.hook.module)
+        return FixStatus(WAITING, "for " + " or ".join(awaited))
+
+    @staticmethod
+    def _counts(site: _Site) -> bool:
+        """Preparation alone does not make a fix applied: its framework has yet to arrive."""
+        return site.error is not None or not isinstance(site.hook, AtOnce)

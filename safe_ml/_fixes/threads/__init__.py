@@ -1,0 +1,1 @@
+"""The thread budget, which spans TensorFlow, JAX and the numerical libraries."""
