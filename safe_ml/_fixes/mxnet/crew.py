@@ -1,0 +1,153 @@
+"""Puts supervised workers behind a DataLoader, for the patch and the subclass alike."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import weakref
+from typing import TYPE_CHECKING, Any, Callable
+
+from safe_ml._fixes.mxnet import arrays, records
+from safe_ml._fixes.mxnet.arrays import mx
+from safe_ml._fixes.mxnet.epochs import Epoch
+from safe_ml._fixes.mxnet.job import BatchJob, is_default
+from safe_ml._fixes.mxnet.loans import Lender
+from safe_ml._fixes.mxnet.seeds import EpochSeeds
+from safe_ml._workers.processes import ProcessPool
+from safe_ml._workers.threads import ThreadPool
+
+if TYPE_CHECKING:
+    from safe_ml._workers.tasks import Pool
+
+stock = mx.gluon.data.dataloader
+_CREW = "_safe_ml_crew"
+
+
+def construct(original: Callable[..., None], loader: Any, *args: Any, **kwargs: Any) -> None:
+    """Let stock check and store the arguments, but not start its pool."""
+    signature = inspect.signature(original)
+    if "prefetch" not in signature.parameters:  # This version starts its workers with each epoch.
+        return original(loader, *args, **kwargs)
+    loader._worker_pool = None  # Stock's __del__ reads it even after a bad argument.
+    try:
+        call = signature.bind(loader, *args, **kwargs)
+    except TypeError:
+        return original(loader, *args, **kwargs)  # Raises in its own words.
+    given = dict(call.arguments)
+    count = given.get("num_workers", 0)
+    if count <= 0:
+        return original(loader, *args, **kwargs)
+    call.arguments.update({name: False for name in ("num_workers", "auto_reload") if name in given})
+    original(*call.args, **call.kwargs)
+    loader._num_workers = count
+    if given.get("prefetch") is None:
+        loader._prefetch = 2 * count
+    if given.get("batchify_fn") is None:
+        loader._batchify_fn = stock.default_mp_batchify_fn
+    loader._worker_pool = _StockPoolOnDemand(loader._dataset, count, loader._thread_pool)
+    crew = vars(loader)[_CREW] = _Crew(lasting=True)
+    crew.staff(loader)  # Now, as stock does: forked workers see the dataset as it is at this moment.
+    if given.get("auto_reload"):
+        loader.auto_reload = given["auto_reload"]
+        loader.refresh()
+
+
+def begin_epoch(original: Callable[[Any], Any], loader: Any) -> Any:
+    has_stock_pool = _CREW not in vars(loader) and hasattr(loader, "_worker_pool")
+    if loader._num_workers == 0 or has_stock_pool:
+        return original(loader)
+    return vars(loader).setdefault(_CREW, _Crew(lasting=False)).begin_epoch(loader)
+
+
+def dismiss(loader: Any) -> None:
+    if _CREW in vars(loader):
+        for pool in list(vars(loader)[_CREW].pools):
+            pool.close()
+    if isinstance(getattr(loader, "_worker_pool", None), _StockPoolOnDemand):
+        loader._worker_pool.terminate()
+
+
+class _Crew:
+    """A loader's workers. As on stock, they last as long as it does, or on old versions for one epoch."""
+
+    def __init__(self, lasting: bool) -> None:
+        self.pools: weakref.WeakSet[Pool] = weakref.WeakSet()
+        self._lasting = lasting
+        self._semantics = arrays.numpy_semantics()
+        self._kept: tuple[Pool, BatchJob] | None = None
+        self._lender = Lender()
+        self._epochs = 0
+
+    def __reduce__(self) -> Any:
+        return _Crew, (self._lasting,)
+
+    def staff(self, loader: Any) -> tuple[Pool, BatchJob]:
+        if self._kept and not self._kept[0].is_inherited():
+            return self._kept
+        semantics = self._semantics if self._lasting else arrays.numpy_semantics()
+        job = BatchJob(loader._dataset, loader._batchify_fn, semantics)
+        pool: Pool
+        if getattr(loader, "_thread_pool", False):
+            records.guard_against_threads()
+            pool = ThreadPool(loader._num_workers, functools.partial(arrays.set_numpy_semantics, semantics))
+        else:
+            pool = ProcessPool(loader._num_workers, job, _prefetch(loader), fixes=["mxnet-import"])
+        self.pools.add(pool)
+        if self._lasting:
+            self._kept = pool, job
+        return pool, job
+
+    def begin_epoch(self, loader: Any) -> Epoch:
+        # An epoch must not refer to its loader, which with auto_reload refers to the epoch.
+        pool, job = self.staff(loader)
+        pool.check_open()
+        dataset, batchify, lender, lasting = loader._dataset, loader._batchify_fn, self._lender, self._lasting
+        threaded = isinstance(pool, ThreadPool)
+        pinned = getattr(loader, "_pin_memory", False) and mx.cpu_pinned(getattr(loader, "_pin_device_id", 0))
+        seeds = EpochSeeds.derive(self._epochs)
+        self._epochs += 1
+
+        def request(indices: list[Any], number: int) -> Any:
+            if threaded:
+                return functools.partial(_make_batch, dataset, batchify, indices)
+            return job.request(indices, batchify, lasting, seeds, number)
+
+        def finish(outcome: Any) -> Any:
+            batch = outcome[0] if threaded else lender.open(outcome)
+            return stock._as_in_context(batch, pinned) if pinned else batch
+
+        timeout = getattr(loader, "_timeout", None)
+        return Epoch(pool, loader._batch_sampler, request, finish, _prefetch(loader), timeout, not lasting)
+
+
+def _prefetch(loader: Any) -> int:
+    return int(getattr(loader, "_prefetch", 2 * loader._num_workers))
+
+
+def _make_batch(dataset: Any, batchify: Callable[..., Any], indices: list[Any]) -> tuple[Any]:
+    # Threads need no shared memory, which costs a descriptor for each array.
+    batchify = stock.default_batchify_fn if is_default(batchify) else batchify
+    return (batchify([dataset[index] for index in indices]),)
+
+
+class _StockPoolOnDemand:
+    """Starts stock's pool if anything asks for it: a subclass's own iterator, or stock's after unpatch()."""
+
+    def __init__(self, dataset: Any, count: int, threaded: bool) -> None:
+        self._arguments = {"dataset": dataset, "num_workers": count, "thread_pool": threaded}
+        self._twin: Any = None
+
+    def __bool__(self) -> bool:
+        return False  # Keeps the loader's __del__ away. The twin's ends the pool.
+
+    def terminate(self) -> None:
+        self._twin = None
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        if self._twin is None:
+            twin = object.__new__(stock.DataLoader)
+            inspect.unwrap(stock.DataLoader.__init__)(twin, batch_sampler=[], **self._arguments)
+            self._twin = twin
+        return getattr(self._twin._worker_pool, name)

@@ -1,0 +1,59 @@
+"""SafeDataLoader: the loader fix as a subclass, with nothing global patched."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import sys
+from typing import TYPE_CHECKING, Any, Iterator
+
+if sys.platform != "linux":
+    raise ImportError("safe_ml.SafeDataLoader needs Linux")
+
+from safe_ml._fixes.mxnet import crew
+
+if TYPE_CHECKING:
+    from mxnet.gluon.data import DataLoader
+else:
+    DataLoader = crew.stock.DataLoader
+
+
+class SafeDataLoader(DataLoader):  # type: ignore[misc]
+    """A ``mxnet.gluon.data.DataLoader``, with the same arguments, whose workers are supervised.
+
+    Its batches are those of ``num_workers=0``, and it uses no descriptor per array and no
+    ``/dev/shm``. A killed worker is replaced, and an error in a sample leaves the loader usable.
+    The workers end on `close`, at the end of a ``with`` block, on collection, or with the program.
+    """
+
+    _closed = False
+
+    @functools.wraps(inspect.unwrap(DataLoader.__init__), assigned=("__doc__",))
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        crew.construct(DataLoader.__init__, self, *args, **kwargs)
+
+    def __iter__(self) -> Iterator[Any]:
+        if self._closed:
+            raise RuntimeError("this SafeDataLoader has been closed")
+        batches: Iterator[Any]
+        if hasattr(DataLoader, "_prefetch_iter"):
+            batches = super().__iter__()
+        else:
+            batches = crew.begin_epoch(DataLoader.__iter__, self)
+        return batches
+
+    def _prefetch_iter(self) -> Any:
+        return crew.begin_epoch(DataLoader._prefetch_iter, self)
+
+    def close(self) -> None:
+        """End the workers. Batches already delivered stay valid; asking for more raises RuntimeError."""
+        self._closed = True
+        crew.dismiss(self)
+        if hasattr(self, "clean"):
+            self.clean()
+
+    def __enter__(self) -> SafeDataLoader:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()

@@ -1,0 +1,116 @@
+"""Hands a large array over without a copy, and keeps its memory until MXNet has let go of it."""
+
+from __future__ import annotations
+
+import ctypes
+import gc
+import os
+from typing import TYPE_CHECKING, Any
+
+from safe_ml._fixes.mxnet import arrays
+from safe_ml._fixes.mxnet.arrays import LIB, Layout, mx
+from safe_ml._workers import packing
+from safe_ml._workers.memory import libc
+
+if TYPE_CHECKING:
+    from safe_ml._workers.memory import Parcel
+
+# A smaller array is cheap to copy, and a label that the user keeps must not pin a block of images.
+_SMALLEST_LENT = 256 * 1024
+# Batches on loan from one loader. Further ones are copied, so keeping batches costs no shared memory.
+_MOST_LENT = 3
+_DLPACK_CODES = {"i": 0, "u": 1, "f": 2}
+_DLPACK_CPU = 1
+_SIGSET_SIZE = 128
+
+libc.calloc.restype = ctypes.c_void_p
+libc.calloc.argtypes = [ctypes.c_size_t, ctypes.c_size_t]
+libc.free.argtypes = [ctypes.c_void_p]
+
+
+class _ManagedTensor(ctypes.Structure):
+    """DLPack's DLManagedTensor."""
+
+    _fields_ = (
+        ("data", ctypes.c_void_p),
+        ("device_type", ctypes.c_int),
+        ("device_id", ctypes.c_int),
+        ("ndim", ctypes.c_int),
+        ("type_code", ctypes.c_uint8),
+        ("bits", ctypes.c_uint8),
+        ("lanes", ctypes.c_uint16),
+        ("shape", ctypes.POINTER(ctypes.c_int64)),
+        ("strides", ctypes.c_void_p),
+        ("byte_offset", ctypes.c_uint64),
+        ("manager", ctypes.c_void_p),
+        ("deleter", ctypes.c_void_p),
+    )
+
+
+class _Loan:
+    """MXNet calls a tensor's deleter once the array, its views and the work pending on them are gone.
+
+    It may do so on an engine thread, where a deleter in Python, as ``from_numpy`` has, waits for the
+    interpreter lock: a deadlock if the holder is forking, since a fork waits for the engine. So the
+    deleter is C's sigemptyset, which merely zeroes the start of the tensor, and `_settle` looks for that.
+    """
+
+    def __init__(self, lender: Lender, parcel: Parcel) -> None:
+        self.lender = lender
+        self.parcel = parcel
+        # Not Python's memory, which is freed at exit while MXNet may yet write here.
+        memory = libc.calloc(1, _SIGSET_SIZE)
+        if not memory:
+            raise MemoryError
+        self.tensor = _ManagedTensor.from_address(memory)
+
+    def wrap(self, address: int, layout: Layout) -> Any:
+        tensor = self.tensor
+        shape = (ctypes.c_int64 * len(layout.shape))(*layout.shape)
+        tensor.data, tensor.device_type, tensor.ndim, tensor.shape = address, _DLPACK_CPU, len(shape), shape
+        tensor.type_code, tensor.bits = _DLPACK_CODES[layout.dtype.kind], 8 * layout.dtype.itemsize
+        tensor.lanes, tensor.deleter = 1, ctypes.cast(libc.sigemptyset, ctypes.c_void_p)
+        _loans[self] = True
+        handle = ctypes.c_void_p()
+        mx.base.check_call(LIB.MXNDArrayFromDLPack(ctypes.byref(tensor), ctypes.byref(handle)))
+        return layout.kind(handle)
+
+
+_loans: dict[_Loan, bool] = {}
+
+
+def _settle(*_: object) -> None:
+    for loan in _loans.copy():
+        # pop() is atomic, so of two threads only one frees the tensor.
+        if not loan.tensor.data and _loans.pop(loan, False):
+            libc.free(ctypes.addressof(loan.tensor))
+
+
+def _bequeath() -> None:
+    """A child inherits the arrays that are on loan, and may read them long after the parent has."""
+    _settle()
+    for loan in _loans.copy():
+        assert loan.parcel.block
+        loan.parcel.block.bequeath()
+
+
+os.register_at_fork(before=_bequeath)
+
+
+class Lender:
+    """Opens the parcels of one loader."""
+
+    def open(self, parcel: Parcel) -> Any:
+        _settle()
+        lent = {loan.parcel for loan in _loans.copy() if loan.lender is self}
+        if not parcel.block or len(lent) >= _MOST_LENT or not hasattr(LIB, "MXNDArrayFromDLPack"):
+            return packing.unpack(parcel.structure, parcel.address, arrays.read)
+
+        def rebuild(address: int, layout: Layout) -> Any:
+            if layout.size < _SMALLEST_LENT or layout.dtype.kind not in _DLPACK_CODES:
+                return arrays.read(address, layout)
+            if _settle not in gc.callbacks:  # The last loans outlive their loader.
+                gc.callbacks.append(_settle)
+            return _Loan(self, parcel).wrap(address, layout)
+
+        return packing.unpack(parcel.structure, parcel.address, rebuild)

@@ -1,0 +1,95 @@
+"""Gives every batch random streams of its own, derived from the parent's without drawing on them.
+
+Seeding by batch makes the numbers independent of which worker gets it, and of any redoing.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import itertools
+import random
+from typing import Any, Callable, NamedTuple
+
+import numpy as np
+
+from safe_ml._fixes.mxnet.arrays import LIB, mx
+
+# The calls through which Python can run an operator or set the seed.
+_GATES = (
+    "MXExecutorForward",
+    "MXImperativeInvoke",
+    "MXImperativeInvokeEx",
+    "MXInvokeCachedOp",
+    "MXInvokeCachedOpEx",
+    "MXNetFuncCall",
+    "MXRandomSeed",
+    "MXRandomSeedContext",
+)
+_unseeded_epochs = itertools.count()
+
+
+def _digest(*parts: object) -> bytes:
+    return hashlib.sha256(repr(parts).encode()).digest()
+
+
+class EpochSeeds(NamedTuple):
+    numpy: bytes
+    python: bytes
+    common: bytes
+
+    @classmethod
+    def derive(cls, epoch: int) -> EpochSeeds:
+        state: Any = np.random.get_state()
+        numpy = _digest((state[1].tobytes(), state[2]) if isinstance(state, tuple) else state)
+        # A program that has not seeded NumPy expects no two loaders to be alike. One that has
+        # expects the same numbers again after the same seed.
+        common = _digest(epoch, numpy if _numpy_is_seeded(state) else next(_unseeded_epochs))
+        return cls(numpy, _digest(random.getstate()), common)
+
+
+def _numpy_is_seeded(state: Any) -> bool:
+    generator = getattr(getattr(np.random.mtrand, "_rand", None), "_bit_generator", None)
+    if generator is not None:
+        return generator._seed_seq is None  # np.random.seed clears it.
+    return bool(state[1][0] != 1 << 31)  # Before NumPy 1.17, the mark of untouched system entropy.
+
+
+class WorkerStreams:
+    """Seeds the generators of a worker process."""
+
+    def __init__(self, forked: bool) -> None:
+        self._forked = forked
+        self._inherited: bytes | None = None
+        self._due: tuple[EpochSeeds, int] | None = None
+        # Seeding MXNet takes longer than a small batch, so it waits until an operator is about to
+        # run. Cython's calls do not pass through these gates.
+        self._gated = "_ctypes" in mx.nd._internal.NDArrayBase.__module__
+        for name in _GATES:
+            if self._gated and hasattr(LIB, name):
+                setattr(LIB, name, self._gate(getattr(LIB, name)))
+
+    def seed(self, seeds: EpochSeeds, batch: int) -> None:
+        np.random.seed(np.frombuffer(_digest("numpy", seeds.numpy, seeds.common, batch), np.uint32))
+        random.seed(_digest("python", seeds.python, seeds.common, batch))
+        self._due = seeds, batch
+        if not self._gated:
+            self._seed_mxnet()
+
+    def _gate(self, call: Callable[..., int]) -> Callable[..., int]:
+        def gated(*args: Any) -> int:
+            self._seed_mxnet()
+            return call(*args)
+
+        return gated
+
+    def _seed_mxnet(self) -> None:
+        due, self._due = self._due, None
+        if due is None:
+            return
+        seeds, batch = due
+        if self._forked and self._inherited is None:
+            # MXNet's state cannot be read, but a fork's copy of it can be drawn from.
+            with mx.autograd.pause():
+                self._inherited = mx.nd.random.uniform(shape=(4,), ctx=mx.cpu()).asnumpy().tobytes()
+        digest = _digest("mxnet", self._inherited or seeds.numpy, seeds.common, batch)
+        mx.random.seed(int.from_bytes(digest[:4], "little") >> 1)

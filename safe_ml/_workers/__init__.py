@@ -1,0 +1,1 @@
+"""Supervised workers, and the transport of their results. Nothing here knows a framework."""

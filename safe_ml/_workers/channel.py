@@ -1,0 +1,85 @@
+"""Sockets that stay between a parent and one worker, and the messages on them."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import socket
+import struct
+import threading
+import weakref
+from typing import Iterator
+
+_LENGTH = struct.Struct("Q")
+_DESCRIPTOR = struct.Struct("i")
+_private: weakref.WeakSet[socket.socket] = weakref.WeakSet()
+_bequest = threading.local()
+
+
+def private_pair() -> tuple[socket.socket, socket.socket]:
+    """Connected sockets that no fork inherits, so that each end notices when the other's owner dies."""
+    ends = socket.socketpair()
+    for end in ends:
+        make_private(end)
+    return ends
+
+
+def make_private(end: socket.socket) -> None:
+    end.setblocking(True)  # Whatever socket.setdefaulttimeout says.
+    end.set_inheritable(False)
+    _private.add(end)
+
+
+@contextlib.contextmanager
+def bequeathing(*ends: socket.socket) -> Iterator[None]:
+    """Let the child that this thread starts have these ends, and close them here afterwards."""
+    _bequest.ends = ends
+    try:
+        yield
+    finally:
+        _bequest.ends = ()
+        for end in ends:
+            end.close()
+
+
+def _close_in_child() -> None:
+    for end in list(_private):
+        if end not in getattr(_bequest, "ends", ()):
+            end.close()
+    _bequest.ends = ()
+
+
+os.register_at_fork(after_in_child=_close_in_child)
+
+
+def send(end: socket.socket, message: bytes, descriptor: int | None = None) -> None:
+    rights = []
+    if descriptor is not None:
+        rights.append((socket.SOL_SOCKET, socket.SCM_RIGHTS, _DESCRIPTOR.pack(descriptor)))
+    # A program may have restored SIGPIPE, which would end it when its peer dies.
+    sent = end.sendmsg([_LENGTH.pack(len(message)), message], rights, socket.MSG_NOSIGNAL) - _LENGTH.size
+    if sent < len(message):
+        end.sendall(memoryview(message)[sent:], socket.MSG_NOSIGNAL)
+
+
+def receive(end: socket.socket) -> tuple[bytearray, int | None]:
+    """Return the next message and its descriptor, if any. Raises EOFError if the peer has gone."""
+    header, rights, _, _ = end.recvmsg(
+        _LENGTH.size, socket.CMSG_LEN(_DESCRIPTOR.size), socket.MSG_WAITALL | socket.MSG_CMSG_CLOEXEC
+    )
+    if len(header) < _LENGTH.size:
+        raise EOFError
+    descriptor = _DESCRIPTOR.unpack(rights[0][2])[0] if rights and rights[0][2] else None
+    try:
+        message = bytearray(*_LENGTH.unpack(header))
+        missing = memoryview(message)
+        while missing:
+            count = end.recv_into(missing, 0, socket.MSG_WAITALL)
+            if not count:
+                raise EOFError
+            missing = missing[count:]
+    except BaseException:
+        if descriptor is not None:
+            os.close(descriptor)
+        raise
+    return message, descriptor

@@ -1,0 +1,109 @@
+"""The life of a worker process: it answers one request at a time until its parent has gone."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import os
+import pickle
+import select
+import signal
+import socket
+from typing import TYPE_CHECKING, Any
+
+from safe_ml._workers import channel, memory
+from safe_ml._workers.errors import Relayed
+
+if TYPE_CHECKING:
+    from safe_ml._workers.packing import Package
+
+# A smaller result is cheaper to send through the socket.
+_SMALLEST_SHARED = 64 * 1024
+_F_SETSIG = 10
+
+
+class Job:
+    """What the workers of a pool do. It must pickle, unless they are forked."""
+
+    def before_start(self) -> None:
+        """Runs in the parent, before each worker starts."""
+
+    def set_up(self) -> None:
+        """Runs once in each worker."""
+
+    def run(self, request: bytes) -> Package:
+        raise NotImplementedError
+
+
+def main(job: Job, end: socket.socket, lifeline: socket.socket) -> None:
+    # Ctrl-C is the parent's to handle, and its handler for SIGTERM is not meant for workers.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
+    for each in (end, lifeline):
+        channel.make_private(each)
+    _die_with_peer(lifeline)
+    job.set_up()
+    blocks: dict[int, memory.Block] = {}
+    with end, contextlib.suppress(EOFError, ConnectionError):  # How the parent says that it has finished.
+        while True:
+            _answer(job, end, blocks)
+
+
+def _die_with_peer(lifeline: socket.socket) -> None:
+    """Have the kernel kill this process when the parent's end closes, whatever it is doing then.
+
+    PR_SET_PDEATHSIG would fire as soon as the thread that started the worker ended.
+    """
+    fcntl.fcntl(lifeline, fcntl.F_SETOWN, os.getpid())
+    fcntl.fcntl(lifeline, _F_SETSIG, signal.SIGKILL)
+    fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
+    closed_already = select.poll()
+    closed_already.register(lifeline, select.POLLIN)
+    if closed_already.poll(0):
+        os.kill(os.getpid(), signal.SIGKILL)
+    lifeline.detach()  # It has to stay open until the process ends.
+
+
+def _answer(job: Job, end: socket.socket, blocks: dict[int, memory.Block]) -> None:
+    request, slot, unwanted = pickle.loads(channel.receive(end)[0])
+    for each in unwanted:
+        blocks.pop(each, None)
+    descriptor = None
+    reply: Any
+    try:
+        package = job.run(request)
+        if package.size >= _SMALLEST_SHARED and not _fits(package.size, blocks.get(slot)):
+            descriptor = _renew(blocks, slot, package.size)
+        if package.size >= _SMALLEST_SHARED and slot in blocks:
+            package.write(blocks[slot].address)
+            reply = package.structure, None
+        else:
+            inline = bytearray(package.size)
+            package.write(memory.address_of(inline))
+            reply = package.structure, inline
+    except BaseException as error:
+        reply = Relayed(error)
+    channel.send(end, pickle.dumps((reply, descriptor is not None), pickle.HIGHEST_PROTOCOL), descriptor)
+    if descriptor is not None:
+        os.close(descriptor)
+
+
+def _fits(size: int, block: memory.Block | None) -> bool:
+    # One huge result must not set the memory used from then on.
+    return block is not None and size <= block.size <= 8 * size
+
+
+def _renew(blocks: dict[int, memory.Block], slot: int, size: int) -> int | None:
+    """Put a new block in the slot and return its descriptor. If none can be had, leave it empty."""
+    blocks.pop(slot, None)
+    descriptor = None
+    try:
+        # Room for results that vary in size. Pages cost nothing until they are written.
+        descriptor = memory.create(size + size // 2)
+        blocks[slot] = memory.Block(descriptor)
+    except OSError:  # The socket can carry the result instead.
+        if descriptor is not None:
+            os.close(descriptor)
+        return None
+    return descriptor

@@ -1,0 +1,86 @@
+"""A pool of processes that replaces the dead and leaves nothing behind."""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from multiprocessing.util import Finalize
+from typing import TYPE_CHECKING, Any, Sequence
+
+from safe_ml._core import report
+from safe_ml._workers.dispatcher import Dispatcher
+from safe_ml._workers.errors import Relayed
+from safe_ml._workers.tasks import Pool, Task
+from safe_ml._workers.worker import Worker
+
+if TYPE_CHECKING:
+    from safe_ml._workers.child import Job
+
+
+class ProcessPool(Pool):
+    """Gives each task's request, which is bytes, to `job` in a worker. The outcome is a `Parcel`.
+
+    Args:
+        depth: How many tasks are usually outstanding, which bounds the memory kept for reuse.
+        fixes: What a worker in a fresh interpreter turns on before it imports the main module.
+    """
+
+    def __init__(self, count: int, job: Job, depth: int, fixes: Sequence[str] = ()) -> None:
+        super().__init__()
+        self._count = count
+        self._recipe = (job, fixes, depth // count + 1)
+        self._tending = threading.Lock()
+        # It never refers to the job, so a job that refers to this pool's owner can still be collected.
+        self._dispatcher = Dispatcher()
+        # Unlike weakref.finalize, this runs before multiprocessing's own clean-up, and in its children.
+        self._stop = Finalize(self, self._dispatcher.stop, exitpriority=15)
+        try:
+            self._hire()
+            self._dispatcher.start()
+        except BaseException:
+            self.close()
+            raise
+
+    def submit(self, task: Task) -> None:
+        self._dispatcher.backlog.append(weakref.ref(task))
+        self._dispatcher.ring()
+
+    def wait(self, task: Task, timeout: float | None) -> Any:
+        outcome = super().wait(task, timeout)
+        self._tend()
+        return outcome.rebuild() if isinstance(outcome, Relayed) else outcome
+
+    def close(self) -> None:
+        super().close()
+        self._stop()
+
+    def check_open(self) -> None:
+        super().check_open()
+        if self._dispatcher.failure:
+            raise RuntimeError("the workers could not be supervised") from self._dispatcher.failure
+        if not self._stop.still_active():
+            raise RuntimeError("the workers have been stopped, because Python is exiting")
+
+    def _tend(self) -> None:
+        # A fork from the dispatcher's thread could catch the caller in the middle of a native library.
+        with self._tending:
+            while self._dispatcher.obituaries:
+                report.log(self._dispatcher.obituaries.popleft())
+            # Only for waiting work, or workers that die as they start would be replaced for ever.
+            if self._dispatcher.backlog:
+                self._hire()
+
+    def _hire(self) -> None:
+        for _ in range(self._count - len(self._dispatcher.workers)):
+            worker = Worker(*self._recipe)
+            self._dispatcher.workers.append(worker)
+            self._dispatcher.ring()
+            if self._closed:  # By another thread, which may have missed this worker.
+                worker.reap(0)
+                return
+
+    def _abandon(self, task: Task) -> None:
+        task.request = None
+        for worker in list(self._dispatcher.workers):
+            if worker.task == weakref.ref(task):
+                worker.process.kill()

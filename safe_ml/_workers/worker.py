@@ -1,0 +1,164 @@
+"""The parent's side of one worker process: starting it, talking to it and ending it."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import multiprocessing
+import operator
+import os
+import pickle
+import signal
+import socket
+import sys
+import threading
+import time
+from collections import deque
+from functools import partial
+from typing import TYPE_CHECKING, Any, Sequence
+
+from safe_ml._workers import channel, child
+from safe_ml._workers.errors import Relayed
+from safe_ml._workers.memory import Block, Parcel
+
+if TYPE_CHECKING:
+    import weakref
+
+    from safe_ml._workers.tasks import Task
+
+# A fork in the middle of another worker's start would inherit that worker's sockets.
+_starting = threading.RLock()
+_numbers = itertools.count(1)
+
+
+def _reset_in_child() -> None:
+    global _starting
+    _starting = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_reset_in_child)
+
+
+class Worker:
+    """Each result lands in a numbered slot, whose block both sides keep mapped and use again."""
+
+    def __init__(self, job: child.Job, fixes: Sequence[str], spare_slots: int) -> None:
+        self.task: weakref.ref[Task] | None = None
+        self._spare_slots = spare_slots
+        self._blocks: dict[int, Block] = {}
+        self._free: deque[int] = deque()
+        self._slot_numbers = itertools.count()
+        with _starting:
+            job.before_start()
+            self.end, far_end = channel.private_pair()
+            self._lifeline, far_lifeline = channel.private_pair()
+            self.process = multiprocessing.Process(
+                target=child.main, args=(job, far_end, far_lifeline), name=_Name(fixes), daemon=True
+            )
+            with channel.bequeathing(far_end, far_lifeline):
+                _start_deaf(self.process)
+
+    def send(self, request: bytes) -> None:
+        unwanted: list[int] = []
+        usable: list[int] = []
+        while self._free:
+            slot = self._free.pop()
+            if slot in self._blocks and not self._blocks[slot].inherited and len(usable) <= self._spare_slots:
+                usable.append(slot)
+            else:
+                self._blocks.pop(slot, None)
+                unwanted.append(slot)
+        self._slot = usable.pop(0) if usable else next(self._slot_numbers)
+        self._free.extend(reversed(usable))
+        channel.send(self.end, pickle.dumps((request, self._slot, unwanted), pickle.HIGHEST_PROTOCOL))
+
+    def receive(self) -> Parcel | Relayed | OSError:
+        message, descriptor = channel.receive(self.end)
+        (reply, has_new_block), slot = pickle.loads(message), self._slot
+        if has_new_block:
+            self._blocks.pop(slot, None)
+            try:
+                self._blocks[slot] = _map_and_close(descriptor)
+            except OSError as error:
+                reply = error
+        if isinstance(reply, tuple) and reply[1] is None:
+            return Parcel(reply[0], self._blocks[slot], partial(self._free.append, slot))
+        self._free.append(slot)
+        return Parcel(*reply) if isinstance(reply, tuple) else reply
+
+    def hang_up(self) -> None:
+        """Make an idle worker exit, and interrupt any exchange with it. Any thread may call this."""
+        with contextlib.suppress(OSError):  # It is closed already.
+            self.end.shutdown(socket.SHUT_RDWR)
+
+    def reap(self, grace: float) -> str:
+        """End the process, by force after `grace` seconds, and say how it ended."""
+        self.process.join(grace)
+        if self.process.exitcode is None:
+            self.process.kill()
+            self.process.join()
+        self.end.close()
+        self._lifeline.close()
+        self._blocks.clear()
+        if self.process.exitcode is None:
+            time.sleep(0.05)  # Another thread has reaped it, and is about to record its status.
+        return f"worker {self.process.pid} {_describe(self.process.exitcode)}"
+
+
+def _map_and_close(descriptor: int | None) -> Block:
+    if descriptor is None:
+        raise OSError("could not receive shared memory from a worker: this process has too many open files")
+    try:
+        return Block(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _describe(status: int | None) -> str:
+    if status is None or status >= 0:
+        return f"exited with status {'unknown' if status is None else status}"
+    names = {int(number): number.name for number in signal.Signals}
+    return f"was killed by {names.get(-status, 'a signal')} (signal {-status})"
+
+
+def _start_deaf(process: multiprocessing.Process) -> None:
+    """Keep Ctrl-C from a forked child until it has set its handlers. Unlike those, a mask works anywhere."""
+    forking = multiprocessing.get_start_method() == "fork"
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT] if forking else [])
+    try:
+        process.start()
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+class _Name(str):
+    """A process name that prepares a fresh interpreter as it is unpickled there.
+
+    The name is the only thing of ours that such a child reads before it imports the main module,
+    which may need a fix for its own imports.
+    """
+
+    _fixes: list[str]
+
+    def __new__(cls, fixes: Sequence[str]) -> _Name:
+        name = super().__new__(cls, f"safe_ml-worker-{next(_numbers)}")
+        name._fixes = list(fixes)
+        return name
+
+    def __reduce__(self) -> Any:
+        if multiprocessing.context.get_spawning_popen() is None:
+            return str, (str(self),)
+        return operator.getitem, ((_Prologue(self._fixes), str(self)), 1)
+
+
+class _Prologue:
+    def __init__(self, fixes: list[str]) -> None:
+        self._fixes = fixes
+
+    def __reduce__(self) -> Any:
+        # Source text, because safe_ml may not be importable until the child has the parent's path.
+        source = (
+            "import signal, sys; signal.signal(signal.SIGINT, signal.SIG_IGN); sys.path[:] = path; "
+            "import safe_ml; safe_ml.patch(only=fixes)"
+        )
+        return exec, (source, {"path": sys.path, "fixes": self._fixes})
