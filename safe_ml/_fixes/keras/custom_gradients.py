@@ -1,0 +1,78 @@
+"""Gives each traced custom gradient to its graph, instead of to TensorFlow's global registry."""
+
+from __future__ import annotations
+
+import weakref
+from types import FunctionType, ModuleType
+from typing import Any, Callable
+
+_PLAIN = (type(None), bool, int, float, complex, str, bytes, type, ModuleType)
+
+
+def trace_and_hand_over(decorator_module: Any, trace: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    outputs = trace(*args, **kwargs)
+    ops = decorator_module.ops
+    # TensorFlow 1 programs export a graph, drop it and import it again, gradient names and all.
+    if ops.executing_eagerly_outside_functions():
+        for output in decorator_module.nest.flatten(outputs, expand_composites=True):
+            op = getattr(output, "op", None)
+            if op is not None and op.type == "IdentityN" and "_gradient_op_type" in op.node_def.attr:
+                _hand_over(ops._gradient_registry._registry, op, decorator_module.nest)
+                break
+    return outputs
+
+
+def _hand_over(registry: dict[str, Any], op: Any, nest: Any) -> None:
+    name = op.get_attr("_gradient_op_type").decode()
+    gradient = registry[name]["type"]
+    _forget_results(gradient, nest)
+    if _holds_only_plain_values(gradient, set()):
+        # It pins no graph, and a frozen or reloaded copy of the graph can still use it.
+        return
+    graph = op.graph
+    if not hasattr(graph, "_safe_ml_gradients"):
+        graph._safe_ml_gradients = []
+    graph._safe_ml_gradients.append(gradient)
+    owned = weakref.ref(gradient, lambda _: registry.pop(name, None))
+
+    # SavedModel traces this function, so it has the signature of the one that it stands for.
+    def internal_grad_fn(unused_op: Any, *result_grads: Any) -> Any:
+        function = owned()
+        if function is None:
+            raise LookupError(f"the graph that defined the gradient {name} has been freed")
+        return function(unused_op, *result_grads)
+
+    # AutoGraph leaves TensorFlow's own functions alone, and goes by this attribute.
+    internal_grad_fn.__module__ = gradient.__module__
+    registry[name]["type"] = internal_grad_fn
+
+
+def _cells(function: Any) -> dict[str, Any]:
+    return dict(zip(function.__code__.co_freevars, function.__closure__ or ()))
+
+
+def _forget_results(gradient: Any, nest: Any) -> None:
+    """TensorFlow's wrapper keeps the forward results, but of dense ones it needs only the number."""
+    wrapper = _cells(gradient).get("tape_grad_fn")
+    cell = _cells(wrapper.cell_contents).get("result") if wrapper else None
+    if cell is not None:
+        results = nest.flatten(cell.cell_contents)
+        if not any(hasattr(result, "_type_spec") for result in results):
+            cell.cell_contents = [None] * len(results)
+
+
+def _holds_only_plain_values(value: Any, seen: set[int]) -> bool:
+    if isinstance(value, _PLAIN) or id(value) in seen:
+        return True
+    seen.add(id(value))
+    if isinstance(value, (list, tuple)):
+        parts = list(value)
+    elif isinstance(value, FunctionType):
+        try:
+            parts = [cell.cell_contents for cell in _cells(value).values()]
+        except ValueError:  # A variable that is yet to be assigned could become anything.
+            return False
+        parts += [value.__defaults__, *(value.__kwdefaults__ or {}).values()]
+    else:
+        return False
+    return all(_holds_only_plain_values(part, seen) for part in parts)

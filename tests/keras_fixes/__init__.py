@@ -1,0 +1,1 @@
+"""Tests of keras-graph-leak, generator-leak and keras-workers."""
