@@ -1,0 +1,56 @@
+"""generator-leak: free a Python callback with the last thing that can call it."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from safe_ml._core.fix import After, Fix, NotNeeded, Symptom
+
+if TYPE_CHECKING:
+    from safe_ml._core.fix import Versions
+    from safe_ml._core.patches import Patches
+
+
+def _apply(script_ops: Any, patches: Patches) -> None:
+    import atexit
+
+    from safe_ml._fixes.tensorflow import generator_callbacks as callbacks
+    from safe_ml._fixes.tensorflow.generator_exit import release_iterators
+
+    if not callbacks.outlive_their_graph(script_ops):
+        raise NotNeeded("this TensorFlow keeps a traced callback on the graph that calls it")
+    ownership = callbacks.Ownership(script_ops, patches)
+    patches.wrap(script_ops.FuncRegistry, "insert", ownership.note)
+    patches.wrap(script_ops, "_internal_py_func", ownership.make_op)
+    patches.set(script_ops._py_funcs, "get", ownership.look_up)
+    # Registered this early, it runs after the user's own handlers, which may read an iterator.
+    atexit.register(release_iterators)
+    patches.on_undo(lambda: atexit.unregister(release_iterators))
+
+
+def _risk(versions: Versions) -> str | None:
+    tensorflow = versions.get("tensorflow", ())
+    if tensorflow >= (2, 22):
+        return "what an eager py_function or numpy_function callable holds is never freed"
+    if tensorflow >= (2,):
+        return "what a from_generator, py_function or numpy_function callable holds is never freed"
+    return None
+
+
+FIX = Fix(
+    "generator-leak",
+    frameworks=["tensorflow", "tensorflow_io"],
+    hooks=[After("tensorflow.python.ops.script_ops", _apply)],
+    cause="Every Python callback is stored on the process-wide default graph, with all that it holds.",
+    remedy="Ties each callback to the datasets, iterators and graphs that can call it.",
+    affected="TensorFlow 2.5 to 2.18; on 2.22, eager calls and the error at exit",
+    symptoms=[
+        Symptom("Memory grows with each `from_generator` dataset, `py_function` or `numpy_function`"),
+        Symptom(
+            "`Error occurred when finalizing GeneratorDataset iterator` ... "
+            "`Python interpreter state is not initialized`",
+            r"finalizing GeneratorDataset iterator: .*Python interpreter state is not initialized",
+        ),
+    ],
+    risk=_risk,
+)

@@ -1,0 +1,133 @@
+import pytest
+
+from tests.keras_fixes.scenarios import results
+from tests.support import AUTOPATCH, needs, record_proof, run, version
+
+FREED = (
+    "dataset",
+    "legacy_signature",
+    "derived",
+    "iterator",
+    "cycle_through_the_callable",
+    "half_read_in_a_cycle",
+    "prefetching_in_a_cycle",
+    "mapped_py_function",
+    "mapped_numpy_function",
+    "eager_calls",
+    "concrete_function",
+    "inside_control_flow",
+    "inner_function_dropped",
+    "differentiated",
+    "made_in_a_function",
+    "passed_through_a_function",
+    "iterator_made_in_a_function",
+    "captured_dataset",
+    "captured_iterator",
+    "dataset_of_datasets",
+    "element_of_a_dataset",
+    "distributed_iterator",
+    "keras_fit",
+)
+# Python cannot tell when these have stopped needing the callable.
+KEPT = ("bare_variant", "optional", "saved_model", "pruned", "session", "after_unpatch")
+REFUSED = "Error occurred when finalizing GeneratorDataset iterator"
+
+tensorflow_2 = needs("tensorflow", since=(2,))
+
+
+def patched():
+    return results("callbacks.py", FREED + KEPT)
+
+
+@tensorflow_2
+def test_stock_keeps_the_callable_and_the_fix_frees_it():
+    leaking = ("eager_calls",) if version("tensorflow") >= (2, 22) else ("eager_calls", "dataset")
+    for name in leaking:
+        assert results("callbacks.py", leaking, patched=False)[name] == {"result": [1, 2, 3], "freed": False}
+        assert patched()[name] == {"result": [1, 2, 3], "freed": True}
+    record_proof("generator-leak")
+
+
+@tensorflow_2
+@pytest.mark.parametrize("holder", FREED)
+def test_the_callable_goes_with_its_last_holder_and_not_before(holder):
+    assert patched()[holder] == {"result": [1, 2, 3], "freed": True}
+
+
+@tensorflow_2
+@pytest.mark.parametrize("holder", KEPT)
+def test_an_exported_copy_can_still_call_it(holder):
+    outcome = patched()[holder]
+    assert isinstance(outcome, dict), outcome
+    assert outcome["result"] == [1, 2, 3]
+
+
+@tensorflow_2
+def test_a_collected_iterator_goes_quietly():
+    stderr = patched().outcome.assert_clean().stderr
+    assert REFUSED not in stderr and "pyfunc_" not in stderr, stderr
+
+
+HALF_READ = """
+    import atexit, os, sys
+    import tensorflow as tf
+
+    def numbers():
+        try:
+            yield from range(100)
+        finally:
+            os.write(1, b"generator closed\\n")
+
+    iterator = iter(tf.data.Dataset.from_generator(numbers, tf.int32).prefetch(2))
+    next(iterator)
+    atexit.register(lambda: print("read at exit:", int(next(iterator))))
+    print("DONE")
+    sys.exit(7)
+"""
+
+
+@tensorflow_2
+def test_a_half_read_iterator_is_finalized_at_exit():
+    fixed = run(HALF_READ, first=AUTOPATCH).assert_clean(status=7)
+    assert REFUSED not in fixed.stderr
+    assert "read at exit: 1" in fixed.stdout and "generator closed" in fixed.stdout
+
+
+@tensorflow_2
+@pytest.mark.slow
+def test_stock_fails_to_finalize_it():
+    assert REFUSED in run(HALF_READ).stderr
+
+
+@tensorflow_2
+@pytest.mark.slow
+def test_exit_does_not_wait_for_a_stuck_generator():
+    script = """
+        import ctypes, threading
+        import tensorflow as tf
+
+        stuck = threading.Event()
+
+        def numbers():
+            yield 1
+            stuck.set()
+            threading.Event().wait()
+
+        iterator = iter(tf.data.Dataset.from_generator(numbers, tf.int32).prefetch(2))
+        next(iterator)
+        stuck.wait()
+        # As a daemon thread's reference would, this keeps Python's teardown from destroying it.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(iterator))
+        print("DONE")
+    """
+    run(script, first=AUTOPATCH, timeout=90).assert_clean()
+
+
+@needs("tensorflow", before=(2,))
+def test_tensorflow_1_does_not_need_it():
+    script = """
+        import safe_ml, tensorflow as tf
+        assert safe_ml.status()["generator-leak"].state == "not needed"
+        print("DONE")
+    """
+    run(script, first=AUTOPATCH).assert_clean()
