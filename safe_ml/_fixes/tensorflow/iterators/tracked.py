@@ -1,0 +1,95 @@
+"""What is known of a monitored session's iterators, from one plain session to the next."""
+
+from __future__ import annotations
+
+import threading
+from typing import Any
+
+from safe_ml._fixes.tensorflow.iterators import survey
+from safe_ml._fixes.tensorflow.iterators.feeds import Feeds, Key
+from safe_ml._fixes.tensorflow.iterators.survey import Use
+
+BEGINNING = "its beginning"
+
+
+class Tracked:
+    """One iterator. It has several ops if the user gave them one name."""
+
+    def __init__(self, op: Any) -> None:
+        self.op = op
+        self.ops = [op]
+        self.key = Key(op.outputs[0])
+        self.one_shot = op.type == "OneShotIterator"
+        self.shared_name = survey.shared_name(op)
+        self.handle = b""
+        # Set once a named twin stands in for the graph's own iterator.
+        self.twin_name = ""
+        # An iterator whose handle the user never took is not ours to repair.
+        self.wanted = self.named_by_us
+        # The last initialiser and any restore since, with their feeds.
+        self.history: dict[Use, tuple[Any, Feeds]] = {}
+        # Stays set until a replay has succeeded, through any number of sessions.
+        self.lost = False
+        # Where it restarted from, until the user has been told.
+        self.restarted_from = ""
+        # A step failed while it may have been reading, which can cancel it.
+        self.interrupted = False
+        self.read_since_interruption = False
+
+    def lose(self) -> None:
+        self.lost = True
+        self.interrupted = False
+        self.restarted_from = BEGINNING
+
+    @property
+    def named_by_us(self) -> bool:
+        return (self.twin_name or self.shared_name).startswith(survey.NAME_PREFIX)
+
+    def __str__(self) -> str:
+        given = f" (shared_name {self.shared_name!r})" if self.shared_name and not self.named_by_us else ""
+        return f"iterator {self.op.name!r}{given}"
+
+
+class Ledger:
+    """The tracked iterators of one graph, found by handle or by the ops that use them."""
+
+    def __init__(self, graph: Any, may_name: bool) -> None:
+        self.graph = graph
+        # An initialiser that ran unseen would start the graph's own iterator, and not its twin.
+        self.may_name = may_name
+        self.lock = threading.RLock()
+        self.iterators: dict[object, Tracked] = {}
+        # Every handle that an iterator has ever had.
+        self.by_handle: dict[bytes, Tracked] = {}
+        # The present handle for each outdated one.
+        self.successors: dict[bytes, bytes] = {}
+        self._uses: dict[Any, list[tuple[Tracked, Use, Any]]] = {}
+        self._version = -1
+
+    def set_handle(self, iterator: Tracked, handle: bytes) -> None:
+        iterator.handle = handle
+        self.by_handle[handle] = iterator
+        self.successors = {old: each.handle for old, each in self.by_handle.items() if old != each.handle}
+
+    def uses(self) -> dict[Any, list[tuple[Tracked, Use, Any]]]:
+        """For each op, what running it does to which iterator, and through which op."""
+        if self._version != self.graph.version:
+            with self.lock:
+                self._survey()
+        return self._uses
+
+    def _survey(self) -> None:
+        version = self.graph.version
+        for op in survey.find_iterators(self.graph):
+            name = survey.shared_name(op)
+            identity = (op.device, op.get_attr("container"), name) if name else op
+            iterator = self.iterators.setdefault(identity, Tracked(op))
+            if op not in iterator.ops:
+                iterator.ops.append(op)
+        uses: dict[Any, list[tuple[Tracked, Use, Any]]] = {}
+        for iterator in self.iterators.values():
+            for use, through, triggers in survey.find_uses(iterator.ops):
+                entry = (iterator, use, through)
+                for op in triggers:
+                    uses.setdefault(op, []).append(entry)
+        self._uses, self._version = uses, version

@@ -1,0 +1,213 @@
+"""Watches the runs of one plain session: names iterators, records their starts, and repairs them.
+
+Repair waits for the first run that needs the iterator. By then the user's checkpoint and hooks
+have had their turn, and a preemption during it is one more failed step to the monitored session.
+"""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any, Callable, Dict
+
+import tensorflow as tf
+
+from safe_ml._core import report
+from safe_ml._fixes.tensorflow.iterators import cancellation, survey
+from safe_ml._fixes.tensorflow.iterators import feeds as feeding
+from safe_ml._fixes.tensorflow.iterators.feeds import Feeds
+from safe_ml._fixes.tensorflow.iterators.server import PREEMPTIONS, Server, device_of, unique_name
+from safe_ml._fixes.tensorflow.iterators.survey import Use
+from safe_ml._fixes.tensorflow.iterators.tracked import BEGINNING, Ledger, Tracked
+
+# What one run does to each iterator, and through which op.
+Plan = Dict[Tracked, Dict[Use, Any]]
+
+
+def _readers(plan: Plan) -> list[Tracked]:
+    return [iterator for iterator, uses in plan.items() if Use.READ in uses or Use.FED in uses]
+
+
+class Watcher:
+    """`from_birth` says that no run of the session has gone unseen."""
+
+    def __init__(self, ledger: Ledger, session: Any, from_birth: bool) -> None:
+        self.being_created = True
+        self._ledger = ledger
+        self._session: Any = weakref.ref(session)
+        self._server = Server(session)
+        self._from_birth = from_birth
+        self._is_successor = bool(ledger.by_handle)
+        self._located: set[Tracked] = set()
+        self._survivors: set[Tracked] = set()
+        # The user took these handles anew, and so knows about the new session.
+        self._refetched: set[Tracked] = set()
+        self._restarts = 0
+
+    def concerns(self, ops: list[Any]) -> bool:
+        return not self._ledger.uses().keys().isdisjoint(ops)
+
+    def run(self, ops: list[Any], feeds: Feeds, execute: Callable[[Feeds], Any]) -> Any:
+        """Do the run that `execute` performs, which fetches `ops`."""
+        while True:
+            restarts = self._restarts
+            # Until the first recovery, fed handles are not even looked at.
+            plan = self._plan(ops, feeds) if self._is_successor or self.concerns(ops) else {}
+            ready = self._prepare(plan, feeds) if plan else feeds
+            try:
+                results = execute(ready)
+            except cancellation.SIGNS as error:
+                self._on_end_or_cancel(error, ops, feeds)
+                # It may be another thread that has found the iterator cancelled.
+                if self._restarts == restarts:
+                    raise
+            except PREEMPTIONS:
+                self._note_interruption(ops, feeds)
+                raise
+            else:
+                if plan:
+                    self._record(plan, feeds)
+                return results
+
+    def _plan(self, ops: list[Any], feeds: Feeds) -> Plan:
+        plan: Plan = {}
+        uses, by_handle = self._ledger.uses(), self._ledger.by_handle
+        for op in ops:
+            for iterator, use, through in uses.get(op, ()):
+                plan.setdefault(iterator, {})[use] = through
+        for _, _, handle in feeding.handles_in(feeds, by_handle):
+            plan.setdefault(by_handle[handle], {})[Use.FED] = None
+        return plan
+
+    def _prepare(self, plan: Plan, feeds: Feeds) -> Feeds:
+        """Make the iterators fit for this run, and return the feeds that lead to them."""
+        with self._ledger.lock:
+            for iterator, uses in plan.items():
+                if iterator not in self._located:
+                    self._locate(iterator)
+                    self._located.add(iterator)
+                if iterator.wanted and (iterator.lost or iterator.restarted_from):
+                    self._repair(iterator, uses)
+        ready = feeding.translate(feeds, self._ledger.successors)
+        for iterator, uses in plan.items():
+            if iterator.twin_name and uses.keys() != {Use.FED}:
+                ready[iterator.key] = feeding.as_resource(iterator.handle)
+        return ready
+
+    def _record(self, plan: Plan, feeds: Feeds) -> None:
+        with self._ledger.lock:
+            for iterator, uses in plan.items():
+                if Use.START in uses:
+                    iterator.history.clear()
+                    if self.being_created and self._is_successor:
+                        iterator.restarted_from = BEGINNING
+                if Use.RESTORE in uses:
+                    iterator.restarted_from = ""
+                for use in (Use.START, Use.RESTORE):
+                    if use in uses:
+                        needed = feeding.into(survey.ancestors(uses[use]), feeds)
+                        iterator.history[use] = (uses[use], feeding.snapshot(needed))
+                        iterator.lost = iterator.interrupted = False
+                if Use.HANDLE in uses:
+                    iterator.wanted = True
+                    if Use.READ not in uses:
+                        self._refetched.add(iterator)
+                if Use.READ in uses or Use.FED in uses:
+                    iterator.read_since_interruption = True
+
+    def _run_unwatched(self, targets: list[Any], fetches: list[Any], feeds: Feeds) -> Any:
+        session = self._session()
+        return type(session)._do_run(session, None, targets, fetches, feeds, None, None)
+
+    def _locate(self, iterator: Tracked) -> None:
+        """Find out, once per session, whether the iterator is still there and what its handle is."""
+        old = iterator.handle
+        has_name = iterator.twin_name or iterator.shared_name
+        # Ask before any run of the iterator's op, which would leave an empty iterator in its place.
+        if old and has_name and self._server.outlives_sessions and self._server.holds(old):
+            self._survivors.add(iterator)
+            return
+        if old:
+            iterator.lose()
+        if iterator.twin_name:
+            handle = self._server.create(iterator.op, iterator.twin_name, device_of(old))
+        else:
+            (handle_op, *_) = survey.consumers(iterator.ops, Use.HANDLE)
+            handle = self._run_unwatched([], [handle_op.outputs[0]], {})[0]
+        if not (old or has_name or iterator.one_shot):
+            handle = self._twin(iterator, device_of(handle)) or handle
+        self._ledger.set_handle(iterator, handle)
+
+    def _twin(self, iterator: Tracked, device: str) -> bytes | None:
+        server = self._server
+        if not (self._ledger.may_name and server.outlives_sessions and survey.works_when_named(iterator.op, device)):
+            return None
+        name = unique_name()
+        try:
+            handle = server.create(iterator.op, name, device)
+            # A server may isolate its sessions without the client's knowledge.
+            if not server.holds(handle):
+                return None
+        except PREEMPTIONS:
+            raise
+        except tf.errors.OpError as error:
+            report.log(f"{iterator} could not be named, so a recovery will restart it: {type(error).__name__}")
+            return None
+        iterator.twin_name = name
+        return handle
+
+    def _repair(self, iterator: Tracked, uses: dict[Use, Any]) -> None:
+        if Use.START in uses or uses.keys() == {Use.HANDLE}:
+            return
+        if Use.RESTORE in uses:
+            # TensorFlow restores only into an iterator that has been initialised.
+            if iterator.lost:
+                self._replay(iterator, Use.START)
+            return
+        replayed = iterator.lost and (self._restore_again(iterator) or self._replay(iterator, Use.START))
+        never_started = self._from_birth and not (iterator.history or iterator.one_shot)
+        if replayed or not (iterator in self._refetched or never_started):
+            report.log(f"{iterator} restarted from {iterator.restarted_from} after the session was recreated")
+        iterator.lost = False
+        iterator.restarted_from = ""
+
+    def _restore_again(self, iterator: Tracked) -> bool:
+        try:
+            if not self._replay(iterator, Use.RESTORE):
+                return False
+        except (tf.errors.NotFoundError, tf.errors.InvalidArgumentError):
+            # Savers delete their older checkpoints. An initialiser's error will come up again.
+            del iterator.history[Use.RESTORE]
+            return False
+        iterator.restarted_from = "the checkpoint that it was last restored from"
+        return True
+
+    def _replay(self, iterator: Tracked, use: Use) -> bool:
+        """Run that one op again, and none of those that it was grouped with."""
+        if use not in iterator.history:
+            return False
+        op, feeds = iterator.history[use]
+        self._run_unwatched([op], [], self._prepare(self._plan([op], feeds), feeds))
+        return True
+
+    def _note_interruption(self, ops: list[Any], feeds: Feeds) -> None:
+        for iterator in _readers(self._plan(ops, feeds)):
+            iterator.interrupted = True
+            iterator.read_since_interruption = False
+
+    def _on_end_or_cancel(self, error: Any, ops: list[Any], feeds: Feeds) -> None:
+        if self._session()._closed:  # Another thread has begun a recovery.
+            self._note_interruption(ops, feeds)
+            return
+        with self._ledger.lock:
+            if not any(iterator.interrupted for iterator in self._survivors):
+                return
+            if error.op is not None and error.op.type.startswith("IteratorGetNext"):
+                ops, feeds = [error.op], feeding.into(survey.ancestors(error.op), feeds)
+            elif isinstance(error, tf.errors.OutOfRangeError):
+                return
+            for iterator in _readers(self._plan(ops, feeds)):
+                if iterator.wanted and iterator.interrupted and iterator in self._survivors:
+                    iterator.interrupted = False
+                    if cancellation.needs_restart(iterator, error, self._server):
+                        iterator.lose()
+                        self._restarts += 1
