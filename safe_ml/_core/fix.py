@@ -33,15 +33,12 @@ class After(Hook):
     """
 
 
+class Before(Hook):
+    """Runs just before `module` executes, or at once if it is too late for that."""
+
+
 class During(Hook):
     """Runs just before `module` executes. Its changes are undone when that import ends."""
-
-
-class AtOnce(Hook):
-    """Runs when the fix is turned on, to prepare for libraries that are yet to load."""
-
-    def __init__(self, apply: Callable[[Patches], None]) -> None:
-        super().__init__("", lambda _, patches: apply(patches))
 
 
 class Symptom:
@@ -68,6 +65,7 @@ class Fix:
         remedy: What the fix does, in one sentence.
         affected: The versions on which the fault was seen.
         symptoms: What the user sees.
+        check_settings: Raises SettingError for a bad value, before the fix is turned on.
         risk: Says why the fault applies to these installed versions, or returns None. It must
             not import a framework, so unlike the hooks it has to go by version numbers.
     """
@@ -83,6 +81,7 @@ class Fix:
         affected: str,
         symptoms: Sequence[Symptom],
         risk: Callable[[Versions], str | None],
+        check_settings: Callable[[], object] = lambda: None,
     ) -> None:
         self.name = name
         self.frameworks = frameworks
@@ -92,3 +91,4 @@ class Fix:
         self.affected = affected
         self.symptoms = symptoms
         self.risk = risk
+        self.check_settings = check_settings

@@ -35,12 +35,12 @@ def after_import(name: str, callback: Callable[[ModuleType], None]) -> None:
 
 def _when_initialized(spec: Any, callback: Callable[[], None]) -> None:
     """Wait for an import in progress, whose loader it is too late to wrap."""
-    plain = type(spec)
+    plain: Any = type(spec)
 
     def on_set(self: Any, attribute: str, value: object) -> None:
         plain.__setattr__(self, attribute, value)
         if attribute == "_initializing" and not value:
-            object.__setattr__(self, "__class__", ModuleSpec)
+            object.__setattr__(self, "__class__", plain)
             callback()
 
     spec.__class__ = type(plain.__name__, (plain,), {"__setattr__": on_set})

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from typing import Any, Callable
 
@@ -48,7 +49,8 @@ class Patches:
             return around(original, *args, **kwargs) if active else original(*args, **kwargs)
 
         # getfullargspec, which TensorFlow relies on, does not follow __wrapped__.
-        wrapper.__signature__ = signature(original)  # type: ignore[attr-defined]
+        with contextlib.suppress(ValueError):  # Extension functions may have no signature.
+            wrapper.__signature__ = signature(original)  # type: ignore[attr-defined]
         replacement = type(found)(wrapper) if is_descriptor else wrapper
 
         def retire() -> None:

@@ -7,9 +7,8 @@ import threading
 from typing import TYPE_CHECKING, NamedTuple
 
 from safe_ml._core import imports, report
-from safe_ml._core.fix import AtOnce, During, NotNeeded
+from safe_ml._core.fix import After, During, NotNeeded
 from safe_ml._core.patches import Patches
-from safe_ml._core.settings import SettingError
 
 if TYPE_CHECKING:
     from types import ModuleType
@@ -54,16 +53,13 @@ class _Site:
         """Apply the hook or wait for its module. An immediate failure is left to the caller to report."""
         self.enabled = self._arming = True
         try:
-            if isinstance(self.hook, AtOnce):
-                self._apply(None)
-            elif isinstance(self.hook, During) and self.hook.module in sys.modules:
-                self.outcome = FixStatus(NOT_NEEDED, f"{self.hook.module} is already imported")
-            elif not self._listening:
-                self._listening = True
-                if isinstance(self.hook, During):
-                    imports.around_import(self.hook.module, self._apply, self._patches.undo)
-                else:
-                    imports.after_import(self.hook.module, self._on_imported)
+            name = self.hook.module
+            if isinstance(self.hook, After) or name not in sys.modules:
+                self._listen()
+            elif isinstance(self.hook, During):
+                self.outcome = FixStatus(NOT_NEEDED, f"{name} is already imported")
+            else:
+                self._apply(sys.modules[name])
         finally:
             self._arming = False
 
@@ -72,12 +68,22 @@ class _Site:
         self._patches.undo()
         self.outcome = self.error = None
 
+    def _listen(self) -> None:
+        if self._listening:
+            return
+        self._listening = True
+        if isinstance(self.hook, After):
+            imports.after_import(self.hook.module, self._on_imported)
+        else:
+            end = self._patches.undo if isinstance(self.hook, During) else lambda: None
+            imports.around_import(self.hook.module, self._apply, end)
+
     def _on_imported(self, module: ModuleType) -> None:
         self._listening = False
         if self.outcome is None:
             self._apply(module)
 
-    def _apply(self, module: ModuleType | None) -> None:
+    def _apply(self, module: ModuleType) -> None:
         if not self.enabled or not self._applying.acquire(blocking=False):
             return
         try:
@@ -103,6 +109,7 @@ class _Site:
 
 class Registry:
     def __init__(self, fixes: Sequence[Fix]) -> None:
+        self._fixes = {fix.name: fix for fix in fixes}
         self._sites = {fix.name: [_Site(fix, hook) for hook in fix.hooks] for fix in fixes}
         self._why_disabled = dict.fromkeys(self._sites, "not turned on")
 
@@ -110,21 +117,14 @@ class Registry:
         return name not in self._why_disabled
 
     def enable(self, names: Sequence[str], *, strict: bool) -> None:
+        for name in names:
+            self._fixes[name].check_settings()
         # pop() is atomic, so of two threads only one gets to enable a fix.
-        fresh = [name for name in names if self._why_disabled.pop(name, None)]
-        failed_now = []
-        for name in fresh:
+        for name in [name for name in names if self._why_disabled.pop(name, None)]:
             for site in self._sites[name]:
                 site.enable()
-                if site.error:
-                    failed_now.append(site)
-        for site in failed_now:
-            if isinstance(site.error, SettingError):
-                error = site.error
-                self.disable(site.fix.name, str(error))
-                raise error
-            if not strict:
-                report.warn(site.failure())
+                if site.error and not strict:
+                    report.warn(site.failure())
         if strict:
             for site in (site for name in names for site in self._sites[name]):
                 if site.error:
@@ -139,15 +139,10 @@ class Registry:
         if not self.is_enabled(name):
             return FixStatus(DISABLED, self._why_disabled[name])
         sites = self._sites[name]
-        outcomes = [site.outcome for site in sites if site.outcome and self._counts(site)]
+        outcomes = [site.outcome for site in sites if site.outcome]
         for state in (FAILED, APPLIED, NOT_NEEDED):
             for outcome in outcomes:
                 if outcome.state == state:
                     return outcome
-        awaited = dict.fromkeys(site.hook.module.split(".")[0] for site in sites if site.hook.module)
+        awaited = dict.fromkeys(site.hook.module.split(".")[0] for site in sites)
         return FixStatus(WAITING, "for " + " or ".join(awaited))
-
-    @staticmethod
-    def _counts(site: _Site) -> bool:
-        """Preparation alone does not make a fix applied: its framework has yet to arrive."""
-        return site.error is not None or not isinstance(site.hook, AtOnce)

@@ -1,0 +1,155 @@
+"""The core, driven by a small fix for a toy module. The real fixes are proved in their own folders."""
+
+import itertools
+
+import pytest
+
+from tests.support import run
+
+TOY = '''
+def greet(name, *, end="!"):
+    """Greets."""
+    return name + end
+'''
+SETUP = """
+import sys
+from safe_ml._core.fix import After, During, Fix, NotNeeded
+from safe_ml._core.registry import Registry
+
+def fix(name, *hooks):
+    return Fix(name, frameworks=[], hooks=hooks, cause="", remedy="", affected="", symptoms=[], risk=None)
+
+def prefixing(text):
+    return lambda toy, patches: patches.wrap(toy, "greet", lambda greet, *a, **k: text + greet(*a, **k))
+
+def broken(toy, patches):
+    prefixing("half ")(toy, patches)
+    raise KeyError("no such method")
+
+def needless(toy, patches):
+    raise NotNeeded("already fixed")
+
+registry = Registry([
+    fix("broken", After("toy", broken)),
+    fix("a", After("toy", prefixing("a "))),
+    fix("b", After("toy", prefixing("b "))),
+    fix("needless", After("toy", needless)),
+    fix("during", During("toy", lambda _, patches: patches.set(sys, "lent", 1))),
+])
+
+def on(*names, strict=False):
+    registry.enable(names, strict=strict)
+
+def off(name):
+    registry.disable(name, "off")
+"""
+
+
+@pytest.fixture
+def check(tmp_path):
+    def check(script, *args, toy=TOY, env=None):
+        (tmp_path / "toy.py").write_text(toy)
+        outcome = run(script, *args, first=SETUP, env=dict(env or {}, PYTHONPATH=tmp_path))
+        assert outcome.status == 0, outcome
+        return outcome
+
+    return check
+
+
+ORDERS = sorted({"".join(steps) for steps in itertools.permutations("ippu")})
+
+
+@pytest.mark.parametrize("order", ORDERS)
+def test_every_order_of_import_patch_and_unpatch(check, order):
+    script = """
+        imported = enabled = False
+        for step in sys.argv[1]:
+            if step == "i":
+                import toy
+                imported = True
+            else:
+                enabled = step == "p"
+                on("a") if enabled else off("a")
+            expected = ("applied" if imported else "waiting") if enabled else "disabled"
+            assert registry.status("a").state == expected
+            assert not imported or toy.greet("x") == ("a x!" if enabled else "x!")
+    """
+    assert check(script, order).stderr == ""
+
+
+def test_wrapper_looks_like_the_original_and_undoes_in_any_order(check):
+    check("""
+        import copy, inspect, pickle, toy
+        original = toy.greet
+        on("a", "b")
+        assert toy.greet("x", end="?") == "b a x?"
+        assert inspect.getfullargspec(toy.greet) == inspect.getfullargspec(original)
+        assert toy.greet.__doc__ == "Greets."
+        assert pickle.loads(pickle.dumps(toy.greet)) is copy.deepcopy(toy.greet) is toy.greet
+        off("a")
+        assert toy.greet("x") == "b x!"
+        off("b")
+        assert toy.greet is original
+    """)
+
+
+@pytest.mark.parametrize("flags", ["always", "error"])
+@pytest.mark.parametrize("start", ["", "import toy"])
+def test_a_failing_fix_warns_once_rolls_back_and_spares_the_rest(check, start, flags):
+    script = f"""
+        import warnings
+        warnings.simplefilter("{flags}", RuntimeWarning)
+        {start}
+        on("broken", "a", "needless")
+        import toy
+        on("broken")
+        assert toy.greet("x") == "a x!"
+        assert registry.status("broken") == ("failed", "KeyError: 'no such method'")
+        assert registry.status("needless") == ("not needed", "already fixed")
+    """
+    assert check(script).stderr.count("the fix broken could not be applied") == 1
+
+
+def test_strict_raises_with_the_cause(check):
+    outcome = check("""
+        import toy
+        try:
+            on("broken", strict=True)
+        except RuntimeError as error:
+            print(repr(error.__cause__))
+    """)
+    assert (outcome.stdout, outcome.stderr) == ("KeyError('no such method')\n", "")
+
+
+def test_a_half_imported_module_is_patched_when_it_is_whole(check):
+    check('import toy\nassert toy.greet("x") == "a x!"', toy='import __main__\n__main__.on("a")\n' + TOY)
+
+
+def test_a_module_that_replaces_itself_is_read_again(check):
+    toy = (
+        TOY
+        + "import sys, types\nsys.modules['toy'] = types.ModuleType('toy')\nsys.modules['toy'].greet = greet"
+    )
+    check('on("a")\nimport toy\nassert toy.greet("x") == "a x!"', toy=toy)
+
+
+def test_a_hooked_module_keeps_its_own_loader(check):
+    check("""
+        import pkgutil
+        on("a")
+        import toy
+        assert b"Greets" in pkgutil.get_data("toy", "toy.py")
+    """)
+
+
+@pytest.mark.parametrize("ending", ["", "raise ImportError"])
+def test_changes_made_for_an_import_end_with_it(check, ending):
+    script = """
+        import contextlib, importlib.util
+        on("during")
+        assert importlib.util.find_spec("toy").origin.endswith("toy.py")
+        with contextlib.suppress(ImportError):
+            import toy
+        assert not hasattr(sys, "lent")
+    """
+    assert check(script, toy=f"import sys\nprint(sys.lent)\n{ending}").stdout == "1\n"
