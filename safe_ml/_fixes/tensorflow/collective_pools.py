@@ -2,14 +2,20 @@
 
 from __future__ import annotations
 
+import atexit
+import functools
 import gc
 import inspect
+import sys
 import traceback
 import weakref
 from multiprocessing.pool import ThreadPool
 from typing import Any, Callable
 
 ALL_REDUCE = "_all_reduce_per_replica_values"
+
+_adopted: weakref.WeakSet[Any] = weakref.WeakSet()
+_leaving_workers: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def _opens_a_pool(method: Any) -> bool:
@@ -27,8 +33,9 @@ def opens_a_pool_per_call(reducer_class: Any) -> bool:
 def adopt(reducer: Any) -> None:
     """Close the reducer's pool when the reducer is collected, or at exit while pipes are still open."""
     pool = vars(reducer).get("_pool")
-    if pool is not None:
-        weakref.finalize(reducer, pool.close)
+    if isinstance(pool, ThreadPool) and pool not in _adopted:
+        _adopted.add(pool)
+        weakref.finalize(reducer, _retire, pool).atexit = False
 
 
 def construct_and_adopt(construct: Callable[..., None], reducer: Any, *args: Any, **kwargs: Any) -> None:
@@ -37,6 +44,8 @@ def construct_and_adopt(construct: Callable[..., None], reducer: Any, *args: Any
 
 
 def adopt_existing(reducer_class: type) -> None:
+    if getattr(sys.modules["tensorflow"].__spec__, "_initializing", False):
+        return  # No strategy exists yet, and the search reads the whole heap.
     for candidate in gc.get_referrers(reducer_class):
         if issubclass(type(candidate), reducer_class):
             adopt(candidate)
@@ -51,3 +60,47 @@ def close_pool_on_failure(all_reduce: Callable[..., Any], *args: Any, **kwargs: 
             if isinstance(pool, ThreadPool):
                 pool.close()
         raise
+
+
+def guard(reducer: Any) -> None:
+    """Give one reducer what the patch gives its whole class."""
+    adopt(reducer)
+    if opens_a_pool_per_call(type(reducer)) and ALL_REDUCE not in vars(reducer):
+        setattr(reducer, ALL_REDUCE, functools.partial(close_pool_on_failure, getattr(reducer, ALL_REDUCE)))
+
+
+def close(reducer: Any) -> None:
+    """End the reducer's threads now. It stays usable, because a model may outlive its ``with`` block."""
+    pool: Any = vars(reducer).get("_pool")
+    if isinstance(pool, ThreadPool):
+        reducer._pool = _PoolPerCall()
+        _retire(pool)
+        if _is_idle(pool):
+            pool.join()
+
+
+def _is_idle(pool: Any) -> bool:
+    """An interrupted all-reduce may be waiting for a peer that never comes."""
+    return not pool._cache
+
+
+def _retire(pool: Any) -> None:
+    """Close a pool without waiting, as the collector may call this on one of its own threads."""
+    if _is_idle(pool):
+        _leaving_workers.update(pool._pool)
+    pool.close()
+
+
+@atexit.register
+def _end_pools() -> None:
+    for pool in list(_adopted):
+        _retire(pool)
+    # A worker that is still freeing its TensorFlow state when Python finalizes aborts the process.
+    for worker in list(_leaving_workers):
+        worker.join()
+
+
+class _PoolPerCall:
+    def map(self, function: Callable[[int], Any], devices: list[int]) -> list[Any]:
+        with ThreadPool(len(devices)) as pool:
+            return pool.map(function, devices)
