@@ -1,0 +1,1 @@
+"""What the machine allows. Nothing here knows a framework."""

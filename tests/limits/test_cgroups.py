@@ -1,0 +1,114 @@
+"""The cgroup readers, on fixture trees."""
+
+import math
+import tempfile
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from safe_ml._limits import cgroups
+from safe_ml._limits.budget import read_limits
+
+V2_MOUNT = "30 25 0:26 {top} {at} rw,nosuid shared:4 - cgroup2 cgroup2 rw,nsdelegate\n"
+V1_MOUNT = "31 25 0:27 {top} {at} rw - cgroup cgroup rw,{controllers}\n"
+
+
+def tree(root, files):
+    for name, text in files.items():
+        path = Path(root, name.lstrip("/"))
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(text if isinstance(text, bytes) else text.encode())
+    return str(root)
+
+
+def values(readings):
+    return sorted(reading.value for reading in readings)
+
+
+levels = st.lists(
+    st.fixed_dictionaries(
+        {
+            "name": st.text("ab .:-\\", min_size=1, max_size=5).map("g{}".format),
+            "quota": st.none() | st.integers(1000, 10**7),
+            "most": st.none() | st.integers(0, 5000),
+            "current": st.integers(0, 5000),
+        }
+    ),
+    min_size=1,
+    max_size=4,
+)
+
+
+@given(levels, st.booleans(), st.sampled_from(["/sys/fs/cgroup", "/odd place"]), st.data())
+def test_every_visible_ancestor_counts(levels, v2, mount_point, data):
+    names = [level["name"] for level in levels]
+    # A container's mount may start below the root, which hides the levels above it.
+    hidden = data.draw(st.integers(1, len(levels)))
+    group = "/" + "/".join(names)
+    top, at = (
+        path.replace("\\", "\\134").replace(" ", "\\040")
+        for path in ("/" + "/".join(names[:hidden]), mount_point)
+    )
+    files = {
+        "proc/self/cgroup": f"0::{group}\n" if v2 else f"3:cpuacct,cpu,pids:{group}\n2:cpuset:/\n0::/\n",
+        "proc/self/mountinfo": (V2_MOUNT if v2 else V1_MOUNT).format(
+            top=top, at=at, controllers="cpuacct,cpu,pids"
+        ),
+    }
+    seen = levels[hidden - 1 :]
+    for depth, level in enumerate(seen):
+        folder = "/".join([mount_point, *names[hidden : hidden + depth]])
+        files[f"{folder}/pids.max"] = "max\n" if level["most"] is None else f"{level['most']}\n"
+        files[f"{folder}/pids.current"] = f"{level['current']}\n"
+        if v2:
+            files[f"{folder}/cpu.max"] = f"{level['quota'] or 'max'} 100000\n"
+        else:
+            files[f"{folder}/cpu.cfs_quota_us"] = f"{level['quota'] or -1}\n"
+            files[f"{folder}/cpu.cfs_period_us"] = "100000\n"
+    with tempfile.TemporaryDirectory() as root:
+        tree(root, files)
+        quotas, headrooms = values(cgroups.cpu_quotas(root)), values(cgroups.task_headrooms(root))
+    assert quotas == sorted(math.ceil(level["quota"] / 100000) for level in seen if level["quota"])
+    assert headrooms == sorted(
+        max(0, each["most"] - each["current"]) for each in seen if each["most"] is not None
+    )
+
+
+SOUND = {
+    "proc/self/cgroup": "0::/job\n",
+    "proc/self/mountinfo": V2_MOUNT.format(top="/", at="/cg"),
+    "cg/job/cpu.max": "50000 100000\n",
+    "cg/job/pids.max": "max\n",
+    "cg/pids.max": "100\n",
+    "cg/pids.current": "60\n",
+}
+odd = st.binary(max_size=40) | st.text("0123456789 -:/\n\0.²maxcgroup", max_size=40)
+
+
+@given(st.dictionaries(st.sampled_from(sorted(SOUND)), odd, min_size=1))
+def test_odd_files_never_raise(damage):
+    with tempfile.TemporaryDirectory() as root:
+        tree(root, {**SOUND, **damage})
+        assert all(value >= 1 for value in values(cgroups.cpu_quotas(root)))
+        assert all(value >= 0 for value in values(cgroups.task_headrooms(root)))
+
+
+@pytest.mark.parametrize("text", ["", "max", "0 100000", "100000 0", "-1 100000", "lots 100000", "100000"])
+def test_an_odd_quota_is_no_limit(tmp_path, text):
+    assert not values(cgroups.cpu_quotas(tree(tmp_path, {**SOUND, "cg/job/cpu.max": text})))
+
+
+def test_a_mount_of_another_group_is_ignored(tmp_path):
+    files = {**SOUND, "proc/self/mountinfo": V2_MOUNT.format(top="/other", at="/cg")}
+    assert not values(cgroups.task_headrooms(tree(tmp_path, files)))
+
+
+def test_the_budget_names_the_tightest_cgroup(tmp_path, monkeypatch):
+    for variable in ("SAFE_ML_CPUS", "SAFE_ML_MAX_THREADS", "SLURM_CPUS_PER_TASK"):
+        monkeypatch.delenv(variable, raising=False)
+    monkeypatch.setattr("safe_ml._limits.affinity.visible_cpus", lambda: 128)
+    limits = read_limits(tree(tmp_path, SOUND))
+    assert (limits.cpus, limits.cpus_source) == (1, "cgroup CPU quota in /cg/job/cpu.max")
+    assert (limits.tasks.headroom(), limits.tasks.source) == (40, "cgroup pids.max of 100 in /cg")
