@@ -1,0 +1,7 @@
+"""XLA sizes several pools from the visible CPUs. Run with: constrain 128 200."""
+
+import jax
+import jax.numpy as jnp
+
+assert float(jax.jit(lambda a: jnp.tanh(a @ a).sum())(jnp.ones((512, 512)))) == 512 * 512
+print("DONE")

@@ -1,0 +1,8 @@
+"""One live iterator per task, as in meta-learning. Run with: constrain 128 400."""
+
+import tensorflow as tf
+
+streams = [iter(tf.data.Dataset.range(k, k + 10).prefetch(2)) for k in range(60)]
+for step in range(3):
+    assert [int(next(s)) for s in streams] == list(range(step, step + 60))
+print("DONE")

@@ -1,0 +1,26 @@
+"""Stores a dataset and an iterator's position, or checks them. argv: write | read, a folder."""
+
+import sys
+
+import tensorflow as tf
+
+mode, folder = sys.argv[1:]
+data = (
+    tf.data.Dataset.range(200)
+    .interleave(lambda k: tf.data.Dataset.range(10 * k, 10 * k + 5), num_parallel_calls=-1)
+    .map(lambda x: x + 1, num_parallel_calls=-1)
+)
+everything = [int(x) for x in data]
+iterator = iter(data)
+checkpoint = tf.train.Checkpoint(iterator=iterator)
+if mode == "write":
+    for _ in range(300):
+        next(iterator)
+    checkpoint.write(folder + "/position")
+    del iterator, checkpoint
+    tf.data.experimental.save(data, folder + "/data")
+else:
+    checkpoint.read(folder + "/position").assert_consumed()
+    assert [int(x) for x in iterator] == everything[300:]
+    assert [int(x) for x in tf.data.experimental.load(folder + "/data", data.element_spec)] == everything
+print("DONE")
