@@ -65,3 +65,12 @@ def test_a_generators_lost_batch_is_an_error():
     outcome = results("workers.py", ("generator_with_a_kill",))["generator_with_a_kill"]
     assert "SIGKILL, and its place in the generator is lost" in outcome["error"]
     assert outcome["workers"] == 0
+
+
+@needs("jax")
+@needs("keras", since=(3,))
+@pytest.mark.slow
+def test_the_jax_backend_is_covered_too():
+    outcomes = results("workers.py", ("predict_with_a_kill", "callback_that_raises"), KERAS_BACKEND="jax")
+    assert outcomes["predict_with_a_kill"] == list(range(12))
+    assert outcomes["callback_that_raises"] == {"error": "OSError: disk", "workers": 0}

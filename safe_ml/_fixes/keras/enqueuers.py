@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, Callable, Iterator
 
 if TYPE_CHECKING:
     from safe_ml._core.patches import Patches
+    from safe_ml._fixes.keras.worker_pool import SupervisedPool
 
 # A thread cannot be killed, and the user's error must not wait for ever for one that is stuck.
 _THREAD_GRACE_S = 5.0
@@ -56,7 +57,14 @@ class _Call:
     def __init__(self) -> None:
         # Each with its feeding thread, which Keras forgets even if that thread is still blocked.
         self.enqueuers: weakref.WeakKeyDictionary[Any, threading.Thread | None] = weakref.WeakKeyDictionary()
-        self.pools: weakref.WeakKeyDictionary[Any, None] = weakref.WeakKeyDictionary()
+        self._process_pools: weakref.WeakKeyDictionary[SupervisedPool, None] = weakref.WeakKeyDictionary()
+        self._threads: weakref.WeakKeyDictionary[threading.Thread, None] = weakref.WeakKeyDictionary()
+
+    def record(self, pool: Any) -> None:
+        if hasattr(pool, "unfinished"):
+            self._process_pools[pool] = None
+        else:
+            self._threads.update(dict.fromkeys(pool._pool))
 
     def stop_workers(self) -> None:
         # Not with stop(), which waits for every queued batch, and gives up at the first that failed.
@@ -66,8 +74,13 @@ class _Call:
             _signal_stop(enqueuer)
         for enqueuer in enqueuers:
             _unblock(enqueuer, enqueuer.run_thread or self.enqueuers[enqueuer], deadline)
-        for pool in _keys(self.pools):
-            _end(pool, deadline)
+        for pool in _keys(self._process_pools):
+            pool.terminate()
+            for task in pool.unfinished():
+                _withdraw(task)
+        # Their feeder has closed the thread pools. Terminating one would strand whoever reads from it.
+        for thread in _keys(self._threads):
+            thread.join(max(0, deadline - time.monotonic()))
         for enqueuer in enqueuers:
             # Keras's table of datasets in use, which stop() would have cleared.
             enqueuer._safe_ml_datasets[enqueuer.uid] = None
@@ -107,7 +120,7 @@ def _run(run: Callable[[Any], None], enqueuer: Any) -> None:
     def open_and_record(datasets: Any) -> Any:
         pool = open_pool(datasets)
         for call in calls:
-            call.pools[pool] = None
+            call.record(pool)
         return pool
 
     for call in calls:
@@ -170,17 +183,3 @@ def _withdraw(task: Any) -> Any:
     """A reader passes over None, and then finds that its enqueuer has stopped."""
     task.finish(True, None)
     return task
-
-
-def _end(pool: Any, deadline: float) -> None:
-    from safe_ml._fixes.keras.worker_pool import SupervisedPool
-
-    if isinstance(pool, SupervisedPool):
-        pool.terminate()
-        for task in pool.unfinished():
-            _withdraw(task)
-    else:
-        # Terminating a thread pool would strand a reader that waits for one of its batches.
-        pool.close()
-        for thread in list(pool._pool):
-            thread.join(max(0, deadline - time.monotonic()))

@@ -36,12 +36,12 @@ class Ownership:
         self._local = threading.local()
         self._lock = threading.Lock()
         self._following: bool | None = None
-        self._callbacks = script_ops._py_funcs._funcs
+        self._stock_look_up = script_ops._py_funcs._funcs.get
         self._finalizers: set[str] = set()
 
     def look_up(self, token: str, default: Any = None) -> Any:
         """The collector clears the registry's weak references, and only then destroys iterators."""
-        callback = self._callbacks.get(token)
+        callback = self._stock_look_up(token)
         if callback is not None:
             return callback
         if token in self._finalizers:
@@ -113,7 +113,7 @@ class Ownership:
     def _keep_for_gradient(self, token: str, callback: Any) -> None:
         """Tracing the gradient of a call that a tape recorded looks its callback up again."""
         recorded = self._script_ops.tape_cache.get(token.encode())
-        if recorded:
+        if recorded and hasattr(callback, "set_support_graph_mode_gradient"):
             generator_holders.keep(recorded[0], callback)
 
     def _watch_finalizer(self, token: str, callback: Any) -> None:

@@ -135,7 +135,8 @@ def _tie_to_iterator(iterator: Any, dataset: Any) -> None:
     if handle is None:
         handle = iterator._iterator_resource
     if dataset is not None:
-        keep(handle, dataset)
+        # Not with keep(): looking for an attribute that a tensor lacks is slow, and this handle is new.
+        setattr(handle, _KEPT, {id(dataset): dataset})
     elif not hasattr(handle, _KEPT):
         keep(handle, *_alive())
     generator_exit.watch_iterator(iterator)

@@ -22,7 +22,7 @@ def _apply(script_ops: Any, patches: Patches) -> None:
     ownership = callbacks.Ownership(script_ops, patches)
     patches.wrap(script_ops.FuncRegistry, "insert", ownership.note)
     patches.wrap(script_ops, "_internal_py_func", ownership.make_op)
-    patches.set(script_ops._py_funcs, "get", ownership.look_up)
+    patches.set(script_ops._py_funcs._funcs, "get", ownership.look_up)
     # Registered this early, it runs after the user's own handlers, which may read an iterator.
     atexit.register(release_iterators)
     patches.on_undo(lambda: atexit.unregister(release_iterators))
