@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import faulthandler
 import fcntl
 import os
 import pickle
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 # A smaller result is cheaper to send through the socket.
 _SMALLEST_SHARED = 64 * 1024
 _F_SETSIG = 10
+_STDERR = 2
 
 
 class Job:
@@ -36,10 +38,7 @@ class Job:
 
 
 def main(job: Job, end: socket.socket, lifeline: socket.socket) -> None:
-    # Ctrl-C is the parent's to handle, and its handler for SIGTERM is not meant for workers.
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
+    _reset_signals()
     for each in (end, lifeline):
         channel.make_private(each)
     _die_with_peer(lifeline)
@@ -48,6 +47,18 @@ def main(job: Job, end: socket.socket, lifeline: socket.socket) -> None:
     with end, contextlib.suppress(EOFError, ConnectionError):  # How the parent says that it has finished.
         while True:
             _answer(job, end, blocks)
+
+
+def _reset_signals() -> None:
+    # Ctrl-C is the parent's to handle, and its handler for SIGTERM is not meant for workers.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
+    # A library's handler may turn a crash into a plain exit. Python's says where it was and keeps the signal.
+    faulthandler.disable()
+    for crash in (signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE):
+        signal.signal(crash, signal.SIG_DFL)
+    faulthandler.enable(_STDERR, all_threads=False)
 
 
 def _die_with_peer(lifeline: socket.socket) -> None:
@@ -97,6 +108,7 @@ def _fits(size: int, block: memory.Block | None) -> bool:
 def _renew(blocks: dict[int, memory.Block], slot: int, size: int) -> int | None:
     """Put a new block in the slot and return its descriptor. If none can be had, leave it empty."""
     blocks.pop(slot, None)
+    memory.recycle_up_to(size)
     descriptor = None
     try:
         # Room for results that vary in size. Pages cost nothing until they are written.

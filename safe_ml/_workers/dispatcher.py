@@ -7,30 +7,32 @@ import select
 import socket
 import threading
 import time
+import weakref
 from collections import deque
 from typing import TYPE_CHECKING
 
 from safe_ml._workers import channel
 
 if TYPE_CHECKING:
-    import weakref
-
     from safe_ml._workers.tasks import Task
     from safe_ml._workers.worker import Worker
 
 ATTEMPTS = 3
 # How long a worker that is idle, or dying, gets to flush its output and exit by itself.
 _GRACE = 0.5
+# A request that fits an idle worker's socket.
+_NEVER_BLOCKS = 16 * 1024
 
 
 class Dispatcher:
-    """Other threads only append, read and ring. With no lock, a finalizer can stop it from anywhere."""
+    """It shares only atomic operations with other threads, and no lock, so a finalizer can stop it."""
 
     def __init__(self) -> None:
         self.workers: list[Worker] = []
         self.backlog: deque[weakref.ref[Task]] = deque()
         self.obituaries: deque[str] = deque()
         self.failure: BaseException | None = None
+        self._idle: list[Worker] = []
         self._stopping = False
         self._bell, self._ear = channel.private_pair()
         self._thread = threading.Thread(target=self._run, name="safe_ml-dispatcher", daemon=True)
@@ -38,7 +40,31 @@ class Dispatcher:
     def start(self) -> None:
         self._thread.start()
 
-    def ring(self) -> None:
+    def enlist(self, worker: Worker) -> None:
+        self.workers.append(worker)
+        self._idle.append(worker)
+        self._ring()
+
+    def submit(self, task: Task) -> None:
+        # Sending from the caller's thread saves waking this one, which costs as much as a small task.
+        worker = None if self.backlog or len(task.request) > _NEVER_BLOCKS else self._claim()
+        if worker:
+            try:
+                worker.task = weakref.ref(task)
+                worker.send(task.request)
+                return
+            except BaseException as error:
+                # It is dead, or was interrupted and may or may not have the task.
+                worker.task = None
+                worker.hang_up()
+                if not isinstance(error, OSError):
+                    self.backlog.append(weakref.ref(task))
+                    raise
+        self.backlog.append(weakref.ref(task))
+        if self._idle:  # Otherwise a result will wake the thread.
+            self._ring()
+
+    def _ring(self) -> None:
         with contextlib.suppress(OSError):  # It has been rung enough, or has stopped.
             self._bell.send(b"!", socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
 
@@ -46,7 +72,7 @@ class Dispatcher:
         self._stopping = True
         for worker in list(self.workers):
             worker.hang_up()
-        self.ring()
+        self._ring()
         if self._thread.ident is None:
             self._dismiss()
         elif self._thread is not threading.current_thread():
@@ -63,14 +89,24 @@ class Dispatcher:
             self._dismiss()
 
     def _hand_out(self) -> None:
-        for worker in list(self.workers):
-            while worker.task is None and self.backlog:
-                reference = self.backlog.popleft()
-                request = getattr(reference(), "request", None)
-                if request is not None:
-                    worker.task = reference
-                    with contextlib.suppress(ConnectionError):  # Collecting will find it dead.
-                        worker.send(request)
+        while self.backlog:
+            worker = self._claim()
+            if worker is None:
+                return
+            reference = self.backlog.popleft()
+            request = getattr(reference(), "request", None)
+            if request is None:
+                self._idle.append(worker)
+            else:
+                worker.task = reference
+                with contextlib.suppress(ConnectionError):  # Collecting will find it dead.
+                    worker.send(request)
+
+    def _claim(self) -> Worker | None:
+        try:
+            return self._idle.pop()
+        except IndexError:
+            return None
 
     def _collect(self) -> None:
         by_descriptor = {worker.end.fileno(): worker for worker in list(self.workers)}
@@ -94,10 +130,13 @@ class Dispatcher:
             return
         task = worker.task and worker.task()
         worker.task = None
+        self._idle.append(worker)
         if task:
             task.outcome.put(outcome)
 
     def _bury(self, worker: Worker) -> None:
+        with contextlib.suppress(ValueError):
+            self._idle.remove(worker)
         fate = worker.reap(_GRACE)
         self.workers.remove(worker)
         task = worker.task and worker.task()
@@ -116,6 +155,7 @@ class Dispatcher:
 
     def _dismiss(self) -> None:
         workers, self.workers = self.workers, []
+        self._idle.clear()
         for worker in workers:
             worker.hang_up()
         deadline = time.monotonic() + _GRACE

@@ -13,12 +13,16 @@ libc = ctypes.CDLL(None, use_errno=True)
 libc.mmap.restype = ctypes.c_void_p
 libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
 libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+libc.calloc.restype = ctypes.c_void_p
+libc.calloc.argtypes = [ctypes.c_size_t, ctypes.c_size_t]
+libc.free.argtypes = [ctypes.c_void_p]
 libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 
 _MAP_FAILED = ctypes.c_void_p(-1).value
 _MFD_CLOEXEC = 1
 _MADV_DONTFORK = 10
 _MADV_DOFORK = 11
+_LARGEST_RECYCLED = 31 << 20
 
 
 def _failure(action: str) -> OSError:
@@ -60,6 +64,14 @@ class Block:
         """Let forked children read this block. It must then never be filled again."""
         self.inherited = True
         libc.madvise(self.address, self.size, _MADV_DOFORK)
+
+
+def recycle_up_to(size: int) -> None:
+    """Have malloc keep this much for reuse, instead of faulting in new pages for each result's ingredients.
+
+    glibc starts to do so once it has seen that much freed in one piece, unless the user has tuned it.
+    """
+    libc.free(libc.calloc(1, min(size, _LARGEST_RECYCLED)))
 
 
 def _unmap(owner: int, address: int, size: int) -> None:

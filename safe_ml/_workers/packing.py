@@ -23,7 +23,8 @@ def dumps(value: object, reducers: Mapping[type, Callable[[Any], Any]]) -> bytes
     """Pickle as multiprocessing does, except for the types in `reducers`."""
     buffer = io.BytesIO()
     pickler = ForkingPickler(buffer, pickle.HIGHEST_PROTOCOL)
-    pickler.dispatch_table = {**pickler.dispatch_table, **reducers}  # type: ignore[dict-item]
+    table: Any = pickler.dispatch_table  # This pickler's own copy.
+    table.update(reducers)
     pickler.dump(value)
     return buffer.getvalue()
 

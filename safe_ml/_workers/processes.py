@@ -42,12 +42,14 @@ class ProcessPool(Pool):
             raise
 
     def submit(self, task: Task) -> None:
-        self._dispatcher.backlog.append(weakref.ref(task))
-        self._dispatcher.ring()
+        self.check_open()
+        self._dispatcher.submit(task)
 
     def wait(self, task: Task, timeout: float | None) -> Any:
+        self.check_open()
+        self._hire()
         outcome = super().wait(task, timeout)
-        self._tend()
+        self._log_deaths()
         return outcome.rebuild() if isinstance(outcome, Relayed) else outcome
 
     def close(self) -> None:
@@ -62,22 +64,25 @@ class ProcessPool(Pool):
             raise RuntimeError("the workers have been stopped, because Python is exiting")
 
     def _tend(self) -> None:
-        # A fork from the dispatcher's thread could catch the caller in the middle of a native library.
+        self._log_deaths()
+        # Only for waiting work, or workers that die as they start would be replaced for ever.
+        if self._dispatcher.backlog:
+            self._hire()
+
+    def _log_deaths(self) -> None:
         with self._tending:
             while self._dispatcher.obituaries:
                 report.log(self._dispatcher.obituaries.popleft())
-            # Only for waiting work, or workers that die as they start would be replaced for ever.
-            if self._dispatcher.backlog:
-                self._hire()
 
     def _hire(self) -> None:
-        for _ in range(self._count - len(self._dispatcher.workers)):
-            worker = Worker(*self._recipe)
-            self._dispatcher.workers.append(worker)
-            self._dispatcher.ring()
-            if self._closed:  # By another thread, which may have missed this worker.
-                worker.reap(0)
-                return
+        # A fork from the dispatcher's thread could catch the caller in the middle of a native library.
+        with self._tending:
+            for _ in range(self._count - len(self._dispatcher.workers)):
+                worker = Worker(*self._recipe)
+                self._dispatcher.enlist(worker)
+                if self._closed:  # By another thread, which may have missed this worker.
+                    worker.reap(0)
+                    return
 
     def _abandon(self, task: Task) -> None:
         task.request = None

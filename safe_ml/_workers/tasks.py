@@ -48,13 +48,14 @@ class Pool:
     def wait(self, task: Task, timeout: float | None) -> Any:
         """Return the task's outcome, which is an exception if it failed or ran out of time."""
         started, deaths = time.monotonic(), task.deaths
+        self.check_open()
         while True:
-            self.check_open()
-            self._tend()
             try:
                 return task.outcome.get(timeout=_PATIENCE)
             except queue.Empty:
                 pass
+            self.check_open()
+            self._tend()
             if task.deaths > deaths:  # Each attempt gets the whole time.
                 started, deaths = time.monotonic(), task.deaths
             elif timeout is not None and time.monotonic() - started > timeout:

@@ -63,7 +63,8 @@ class Worker:
         usable: list[int] = []
         while self._free:
             slot = self._free.pop()
-            if slot in self._blocks and not self._blocks[slot].inherited and len(usable) <= self._spare_slots:
+            block = self._blocks.get(slot)
+            if block and not block.inherited and len(usable) <= self._spare_slots:
                 usable.append(slot)
             else:
                 self._blocks.pop(slot, None)

@@ -19,6 +19,7 @@ LIB = mx.base._LIB
 # Indexed by whether NumPy semantics are on, which old versions lack.
 DENSE = (mx.nd.NDArray, mx.np.ndarray) if hasattr(mx, "np") else (mx.nd.NDArray,)
 SPARSE = (mx.nd.sparse.CSRNDArray, mx.nd.sparse.RowSparseNDArray)
+_CPU = mx.cpu()
 
 
 class Layout(NamedTuple):
@@ -32,13 +33,21 @@ class Layout(NamedTuple):
     def of(cls, array: Any) -> Layout:
         return cls(type(array), array.shape, np.dtype(array.dtype))
 
+    def encode(self) -> tuple[Any, ...]:
+        """As built-in types, which pickle several times faster."""
+        return DENSE.index(self.kind), self.shape, self.dtype if self.dtype.names else self.dtype.char
+
+    @classmethod
+    def decode(cls, encoded: tuple[Any, ...]) -> Layout:
+        return cls(DENSE[encoded[0]], encoded[1], np.dtype(encoded[2]))
+
     @property
     def length(self) -> int:
-        return functools.reduce(operator.mul, self.shape, 1)
+        return int(functools.reduce(operator.mul, self.shape, 1))
 
     @property
     def size(self) -> int:
-        return self.length * self.dtype.itemsize
+        return int(self.length * self.dtype.itemsize)
 
 
 def numpy_semantics() -> tuple[bool, bool]:
@@ -61,28 +70,33 @@ def _numpy_shapes(active: bool) -> Any:
     return scopes
 
 
-def write(array: Any, length: int, address: int) -> None:
+def write(array: Any, length: int, target: int) -> None:
     """Copy out exactly the elements that the array shows, once the work pending on it is done."""
     if length:
-        pointer = ctypes.c_void_p(address)
+        pointer = ctypes.c_void_p(target)
         mx.base.check_call(LIB.MXNDArraySyncCopyToCPU(array.handle, pointer, ctypes.c_size_t(length)))
 
 
-def read(address: int, layout: Layout) -> Any:
-    """Return a new array in ordinary memory, with a copy of what is at the address."""
-    length = layout.length
+def address(array: Any) -> int:
+    pointer = ctypes.c_void_p()
+    mx.base.check_call(LIB.MXNDArrayGetData(array.handle, ctypes.byref(pointer)))
+    return pointer.value or 0
+
+
+def read(source: int, layout: Layout) -> Any:
+    """Return a new array in ordinary memory, with a copy of what is at the address `source`."""
     # Under the old semantics a shape of () means unknown, and the array would get no memory.
     with contextlib.nullcontext() if layout.shape else _numpy_shapes(True):
-        array = layout.kind(mx.nd.ndarray._new_alloc_handle(layout.shape, mx.cpu(), False, layout.dtype))
-        if length:
-            pointer = ctypes.c_void_p(address)
-            mx.base.check_call(LIB.MXNDArraySyncCopyFromCPU(array.handle, pointer, ctypes.c_size_t(length)))
+        array = layout.kind(mx.nd.ndarray._new_alloc_handle(layout.shape, _CPU, False, layout.dtype))
+    # Nothing is pending on a new array, so the copy need not queue behind the training step.
+    if layout.size:
+        ctypes.memmove(address(array), source, layout.size)
     return array
 
 
 def as_bulk(array: Any) -> Bulk:
     layout = Layout.of(array)
-    return Bulk(layout, layout.size, functools.partial(write, array, layout.length))
+    return Bulk(layout.encode(), layout.size, functools.partial(write, array, layout.length))
 
 
 def reduce_dense(array: Any) -> Any:

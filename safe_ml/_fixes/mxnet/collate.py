@@ -22,7 +22,7 @@ class Stack:
         self._parts = parts
 
     def as_bulk(self) -> Bulk:
-        return Bulk(self._layout, self._layout.size, self._write)
+        return Bulk(self._layout.encode(), self._layout.size, self._write)
 
     def _write(self, address: int) -> None:
         count, size = len(self._parts), self._layout.size
@@ -43,7 +43,7 @@ def collate(samples: Sequence[Any]) -> Any:
     if isinstance(first, tuple):
         return [collate(column) for column in zip(*samples)]
     kind = arrays.DENSE[arrays.numpy_semantics()[1]]
-    if type(first) in (np.ndarray, kind):
+    if type(first) in (np.ndarray, np.memmap, kind):
         layout = Layout.of(first)
         if layout.shape and _is_plain(layout) and all(_matches(sample, layout) for sample in samples):
             return Stack(Layout(kind, (len(samples), *layout.shape), layout.dtype), samples)

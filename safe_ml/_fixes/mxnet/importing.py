@@ -6,6 +6,7 @@ import builtins
 import re
 import sys
 from importlib import import_module
+from importlib.machinery import PathFinder
 from importlib.util import find_spec
 from types import ModuleType
 from typing import Any
@@ -42,10 +43,18 @@ def supply_missing(patches: Patches) -> bool:
     if "bool" in aliases:
         patches.on_undo(lambda: _give_own_view(numpy, aliases))
         patches.set(numpy, "bool", bool)
-    lacks_distutils = "distutils" not in sys.modules and find_spec("distutils") is None
+    # The path comes first, because asking setuptools's finder imports all of setuptools.
+    lacks_distutils = not (
+        "distutils" in sys.modules or PathFinder.find_spec("distutils") or find_spec("distutils")
+    )
     if lacks_distutils:
         _supply_distutils(patches)
-    return "bool" in aliases or lacks_distutils
+    if "bool" not in aliases and not lacks_distutils:
+        return False
+    # An earlier import that failed leaves submodules behind, which would never be bound to the new package.
+    for name in [name for name in list(sys.modules) if name.startswith("mxnet.")]:
+        del sys.modules[name]
+    return True
 
 
 def _give_own_view(numpy: ModuleType, aliases: dict[str, Any]) -> None:

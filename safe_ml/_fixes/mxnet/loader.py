@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import inspect
 import sys
 from typing import TYPE_CHECKING, Any, Iterator
@@ -28,19 +27,17 @@ class SafeDataLoader(DataLoader):  # type: ignore[misc]
 
     _closed = False
 
-    @functools.wraps(inspect.unwrap(DataLoader.__init__), assigned=("__doc__",))
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         crew.construct(DataLoader.__init__, self, *args, **kwargs)
+
+    __init__.__signature__ = inspect.signature(DataLoader.__init__)  # type: ignore[attr-defined]
 
     def __iter__(self) -> Iterator[Any]:
         if self._closed:
             raise RuntimeError("this SafeDataLoader has been closed")
-        batches: Iterator[Any]
         if hasattr(DataLoader, "_prefetch_iter"):
-            batches = super().__iter__()
-        else:
-            batches = crew.begin_epoch(DataLoader.__iter__, self)
-        return batches
+            return iter(super().__iter__())
+        return iter(crew.begin_epoch(DataLoader.__iter__, self))
 
     def _prefetch_iter(self) -> Any:
         return crew.begin_epoch(DataLoader._prefetch_iter, self)

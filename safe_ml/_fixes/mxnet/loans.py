@@ -23,10 +23,6 @@ _DLPACK_CODES = {"i": 0, "u": 1, "f": 2}
 _DLPACK_CPU = 1
 _SIGSET_SIZE = 128
 
-libc.calloc.restype = ctypes.c_void_p
-libc.calloc.argtypes = [ctypes.c_size_t, ctypes.c_size_t]
-libc.free.argtypes = [ctypes.c_void_p]
-
 
 class _ManagedTensor(ctypes.Structure):
     """DLPack's DLManagedTensor."""
@@ -103,11 +99,11 @@ class Lender:
     def open(self, parcel: Parcel) -> Any:
         _settle()
         lent = {loan.parcel for loan in _loans.copy() if loan.lender is self}
-        if not parcel.block or len(lent) >= _MOST_LENT or not hasattr(LIB, "MXNDArrayFromDLPack"):
-            return packing.unpack(parcel.structure, parcel.address, arrays.read)
+        may_lend = parcel.block and len(lent) < _MOST_LENT and hasattr(LIB, "MXNDArrayFromDLPack")
 
-        def rebuild(address: int, layout: Layout) -> Any:
-            if layout.size < _SMALLEST_LENT or layout.dtype.kind not in _DLPACK_CODES:
+        def rebuild(address: int, description: tuple[Any, ...]) -> Any:
+            layout = Layout.decode(description)
+            if not may_lend or layout.size < _SMALLEST_LENT or layout.dtype.kind not in _DLPACK_CODES:
                 return arrays.read(address, layout)
             if _settle not in gc.callbacks:  # The last loans outlive their loader.
                 gc.callbacks.append(_settle)

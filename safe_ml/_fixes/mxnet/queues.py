@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import functools
 import mmap
 import threading
@@ -10,7 +9,7 @@ from multiprocessing.context import get_spawning_popen
 from typing import Any, Callable
 
 from safe_ml._fixes.mxnet import arrays
-from safe_ml._fixes.mxnet.arrays import LIB, Layout, mx
+from safe_ml._fixes.mxnet.arrays import Layout, mx
 
 # Below this, a copy through the pipe is faster than passing a descriptor.
 _SMALLEST_SHARED = 1 << 20
@@ -46,20 +45,14 @@ def _starts_shared_memory(array: Any) -> bool:
     is_numpy = type(array) in arrays.DENSE[1:]
     if (array.ctx if is_numpy else array.context) != _SHARED or not array.size:
         return False
-    start = _address(array) - _header_size()
+    array.wait_to_read()  # Its memory may be allocated by work that is still pending.
+    start = arrays.address(array) - _header_size()
     if start % mmap.PAGESIZE:
         return False
     with open("/proc/self/maps", "rb") as maps:
         return b"\n%08x-" % start in b"\n" + maps.read()
 
 
-def _address(array: Any) -> int:
-    array.wait_to_read()  # Its memory may be allocated by work that is still pending.
-    pointer = ctypes.c_void_p()
-    mx.base.check_call(LIB.MXNDArrayGetData(array.handle, ctypes.byref(pointer)))
-    return pointer.value or 0
-
-
 @functools.lru_cache(maxsize=None)
 def _header_size() -> int:
-    return _address(mx.nd.empty((1,), _SHARED)) % mmap.PAGESIZE
+    return arrays.address(mx.nd.empty((1,), _SHARED)) % mmap.PAGESIZE

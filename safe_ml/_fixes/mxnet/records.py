@@ -36,7 +36,7 @@ def guard_against_threads() -> None:
     """Make the readers that exist now exclusive, with no change to their class."""
     for reader in _readers():
         if not hasattr(reader, "_unguarded"):
-            reader.__class__ = _guarded(type(reader))
+            reader.__class__ = _guarded(reader.__class__)
 
 
 @functools.lru_cache(maxsize=None)

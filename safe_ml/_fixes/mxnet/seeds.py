@@ -51,7 +51,8 @@ def _numpy_is_seeded(state: Any) -> bool:
     generator = getattr(getattr(np.random.mtrand, "_rand", None), "_bit_generator", None)
     if generator is not None:
         return generator._seed_seq is None  # np.random.seed clears it.
-    return bool(state[1][0] != 1 << 31)  # Before NumPy 1.17, the mark of untouched system entropy.
+    # Before NumPy 1.17, untouched system entropy has the top bit set.
+    return not (state[1][0] >> 31 and state[2] == len(state[1]))
 
 
 class WorkerStreams:
