@@ -20,6 +20,7 @@ FREED = (
     "differentiated",
     "made_in_a_function",
     "passed_through_a_function",
+    "argument_of_a_lasting_function",
     "iterator_made_in_a_function",
     "captured_dataset",
     "captured_iterator",
@@ -47,6 +48,14 @@ def test_stock_keeps_the_callable_and_the_fix_frees_it():
         assert results("callbacks.py", leaking, patched=False)[name] == {"result": [1, 2, 3], "freed": False}
         assert patched()[name] == {"result": [1, 2, 3], "freed": True}
     record_proof("generator-leak")
+
+
+@needs("tensorflow", since=(2, 22))
+@pytest.mark.slow
+def test_stock_frees_too_early():
+    name = "dataset_of_datasets"
+    assert "Could not find callback with key=pyfunc_" in results("callbacks.py", (name,), patched=False)[name]
+    assert patched()[name]["result"] == [1, 2, 3]
 
 
 @tensorflow_2

@@ -40,9 +40,21 @@ def stop_workers_on_error(method: Callable[..., Any], *args: Any, **kwargs: Any)
         raise
 
 
-def carry_calls_over(make_starter: Callable[..., Any], *args: Any, **kwargs: Any) -> Callable[[], Any]:
-    """Keras 2 makes its enqueuers later, on one of tf.data's threads."""
-    start, calls = make_starter(*args, **kwargs), _current_calls()
+def follow_adapter(adapter_class: Any, patches: Patches) -> None:
+    """In Keras 2 and early Keras 3 an adapter makes its enqueuers later, on one of tf.data's threads."""
+    for name in ("_handle_multiprocessing", "_make_multiprocessed_generator_fn"):
+        if hasattr(adapter_class, name):
+            patches.wrap(adapter_class, "__init__", _construct_adapter)
+            patches.wrap(adapter_class, name, _carry_calls_over)
+
+
+def _construct_adapter(construct: Callable[..., None], adapter: Any, *args: Any, **kwargs: Any) -> None:
+    adapter._safe_ml_calls = _current_calls()
+    construct(adapter, *args, **kwargs)
+
+
+def _carry_calls_over(make_starter: Callable[..., Any], adapter: Any, *args: Any, **kwargs: Any) -> Any:
+    start, calls = make_starter(adapter, *args, **kwargs), getattr(adapter, "_safe_ml_calls", ())
 
     def generator_fn() -> Any:
         with _within(calls):

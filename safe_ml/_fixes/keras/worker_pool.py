@@ -99,7 +99,8 @@ class SupervisedPool:
         self.join()
 
     def join(self) -> None:
-        self._supervisor.join()
+        if self._supervisor.is_alive():
+            self._supervisor.join()
 
     def unfinished(self) -> list[Task]:
         """What a terminated pool will never do."""

@@ -35,9 +35,8 @@ def _watch_calls(module: Any, patches: Patches) -> None:
 def _watch_adapters(module: Any, patches: Patches) -> None:
     from safe_ml._fixes.keras import enqueuers
 
-    for adapter in (module.GeneratorDataAdapter, module.KerasSequenceAdapter):
-        if hasattr(adapter, "_handle_multiprocessing"):
-            patches.wrap(adapter, "_handle_multiprocessing", enqueuers.carry_calls_over)
+    for name in ("GeneratorDataAdapter", "KerasSequenceAdapter", "PyDatasetAdapter"):
+        enqueuers.follow_adapter(getattr(module, name, None), patches)
 
 
 def _risk(versions: Versions) -> str | None:
@@ -51,6 +50,7 @@ FIX = Fix(
     frameworks=["tensorflow", "tensorflow_io"],
     hooks=[
         After("keras.src.trainers.data_adapters.py_dataset_adapter", _supervise_pools),
+        After("keras.src.trainers.data_adapters.py_dataset_adapter", _watch_adapters),
         After("keras.src.models.model", _watch_calls),
         *(
             After(f"{package}.{module}", apply)
@@ -65,7 +65,7 @@ FIX = Fix(
     ],
     cause="Keras's process pool never reports a killed worker's batch, and stays up when a call raises.",
     remedy="Makes a lost batch again or raises, naming the signal, and stops the workers of a failed call.",
-    affected="Keras 2 (TensorFlow 1.15 to 2.15) and Keras 3.16",
+    affected="Keras 2 (TensorFlow 1.15 to 2.15) and Keras 3.3 to 3.16",
     symptoms=[
         Symptom("`fit`, `evaluate` or `predict` hangs with `use_multiprocessing=True`"),
         Symptom("`Keras_worker` processes stay alive after `fit` has raised"),

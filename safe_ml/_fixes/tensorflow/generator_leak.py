@@ -31,7 +31,7 @@ def _apply(script_ops: Any, patches: Patches) -> None:
 def _risk(versions: Versions) -> str | None:
     tensorflow = versions.get("tensorflow", ())
     if tensorflow >= (2, 22):
-        return "what an eager py_function or numpy_function callable holds is never freed"
+        return "eager py_function callables are never freed, and traced ones can be freed while in use"
     if tensorflow >= (2,):
         return "what a from_generator, py_function or numpy_function callable holds is never freed"
     return None
@@ -43,9 +43,13 @@ FIX = Fix(
     hooks=[After("tensorflow.python.ops.script_ops", _apply)],
     cause="Every Python callback is stored on the process-wide default graph, with all that it holds.",
     remedy="Ties each callback to the datasets, iterators and graphs that can call it.",
-    affected="TensorFlow 2.5 to 2.18; on 2.22, eager calls and the error at exit",
+    affected="TensorFlow 2.5 to 2.18; 2.22 leaks only on eager calls, and frees some callbacks too early",
     symptoms=[
         Symptom("Memory grows with each `from_generator` dataset, `py_function` or `numpy_function`"),
+        Symptom(
+            "`ValueError: Could not find callback with key=pyfunc_1 in the registry`",
+            r"Could not find callback with key=pyfunc_\d+ in the registry",
+        ),
         Symptom(
             "`Error occurred when finalizing GeneratorDataset iterator` ... "
             "`Python interpreter state is not initialized`",

@@ -37,7 +37,7 @@ def values(iterable):
     return [float(each) for each in iterable]
 
 
-def scenario(use):
+def scenario(use, collections=1):
     """Returns what the holder computes after a collection, and whether the shard goes with it."""
 
     def decorate(make_holder):
@@ -49,7 +49,8 @@ def scenario(use):
             gc.collect()
             result = use(holder)
             del holder
-            gc.collect()
+            for _ in range(collections):
+                gc.collect()
             return {"result": result, "freed": alive() is None}
 
         return play
@@ -103,7 +104,8 @@ class SlowToGo:
         time.sleep(0.2)
 
 
-@scenario(lambda cycle: values(next(cycle[0]) for _ in range(3)))
+# The first collection may find the generator running.
+@scenario(lambda cycle: values(next(cycle[0]) for _ in range(3)), collections=2)
 def prefetching_in_a_cycle(shard):
     # The map keeps the prefetcher busy outside Python, so that no frame holds the generator.
     def busy(x):
@@ -179,6 +181,14 @@ def passed_through_a_function(shard):
     return tf.function(lambda data: data.take(3))(generated(shard))
 
 
+LONG_LIVED = tf.function(lambda data: data.reduce(0.0, tf.add))
+
+
+@scenario(lambda total: [1, 2, total / 2])
+def argument_of_a_lasting_function(shard):
+    return float(LONG_LIVED(generated(shard)))
+
+
 @scenario(values)
 def iterator_made_in_a_function(shard):
     return tf.function(lambda: iter(generated(shard)))()
@@ -225,7 +235,8 @@ def keras_fit(shard):
         def __getitem__(self, index):
             return np.ones((2, 1), "float32"), np.ones((2, 1), "float32")
 
-    model = tf.keras.Sequential([tf.keras.Input((1,)), tf.keras.layers.Dense(1)])
+    # The model stays.
+    model = keras_fit.model = tf.keras.Sequential([tf.keras.Input((1,)), tf.keras.layers.Dense(1)])
     model.compile("sgd", "mse")
     model.fit(Batches(shard), validation_data=Batches(shard), epochs=3, verbose=0)
     return [each + 1 for each in model.history.epoch]
