@@ -12,6 +12,7 @@ from typing import Iterator
 
 _LENGTH = struct.Struct("Q")
 _DESCRIPTOR = struct.Struct("i")
+_FIRST_READ = 64 * 1024
 _private: weakref.WeakSet[socket.socket] = weakref.WeakSet()
 _bequest = threading.local()
 
@@ -63,16 +64,19 @@ def send(end: socket.socket, message: bytes, descriptor: int | None = None) -> N
 
 
 def receive(end: socket.socket) -> tuple[bytearray, int | None]:
-    """Return the next message and its descriptor, if any. Raises EOFError if the peer has gone."""
-    header, rights, _, _ = end.recvmsg(
-        _LENGTH.size, socket.CMSG_LEN(_DESCRIPTOR.size), socket.MSG_WAITALL | socket.MSG_CMSG_CLOEXEC
-    )
-    if len(header) < _LENGTH.size:
+    """Return the next message and its descriptor, if any. Raises EOFError if the peer has gone.
+
+    The two ends take turns, so a read cannot run into a later message, and one usually suffices.
+    """
+    start, rights, _, _ = end.recvmsg(_FIRST_READ, socket.CMSG_LEN(_DESCRIPTOR.size), socket.MSG_CMSG_CLOEXEC)
+    if len(start) < _LENGTH.size:
         raise EOFError
     descriptor = _DESCRIPTOR.unpack(rights[0][2])[0] if rights and rights[0][2] else None
     try:
-        message = bytearray(*_LENGTH.unpack(header))
-        missing = memoryview(message)
+        message = bytearray(*_LENGTH.unpack_from(start))
+        arrived = len(start) - _LENGTH.size
+        message[:arrived] = memoryview(start)[_LENGTH.size :]
+        missing = memoryview(message)[arrived:]
         while missing:
             count = end.recv_into(missing, 0, socket.MSG_WAITALL)
             if not count:

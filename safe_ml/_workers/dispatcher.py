@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 ATTEMPTS = 3
 # How long a worker that is idle, or dying, gets to flush its output and exit by itself.
 _GRACE = 0.5
+# Enough for most tasks to end, and so to release any lock or file that they hold.
+_BUSY_GRACE = 0.1
 # A request that fits an idle worker's socket.
 _NEVER_BLOCKS = 16 * 1024
 
@@ -158,8 +160,9 @@ class Dispatcher:
         self._idle.clear()
         for worker in workers:
             worker.hang_up()
-        deadline = time.monotonic() + _GRACE
+        started = time.monotonic()
         for worker in workers:
-            worker.reap(0 if worker.task else max(0, deadline - time.monotonic()))
+            deadline = started + (_BUSY_GRACE if worker.task else _GRACE)
+            worker.reap(max(0, deadline - time.monotonic()))
         self._bell.close()
         self._ear.close()

@@ -22,6 +22,8 @@ _MAP_FAILED = ctypes.c_void_p(-1).value
 _MFD_CLOEXEC = 1
 _MADV_DONTFORK = 10
 _MADV_DOFORK = 11
+_MADV_HUGEPAGE = 14
+_WORTH_HUGE_PAGES = 4 << 20
 _LARGEST_RECYCLED = 31 << 20
 
 
@@ -72,6 +74,14 @@ def recycle_up_to(size: int) -> None:
     glibc starts to do so once it has seen that much freed in one piece, unless the user has tuned it.
     """
     libc.free(libc.calloc(1, min(size, _LARGEST_RECYCLED)))
+
+
+def copy_to_new(target: int, source: int, size: int) -> None:
+    """Copy into memory just allocated, whose page faults would cost more than the copy does."""
+    if size >= _WORTH_HUGE_PAGES:
+        skipped = -target % mmap.PAGESIZE
+        libc.madvise(target + skipped, size - skipped, _MADV_HUGEPAGE)
+    ctypes.memmove(target, source, size)
 
 
 def _unmap(owner: int, address: int, size: int) -> None:

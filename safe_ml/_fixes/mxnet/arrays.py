@@ -11,7 +11,7 @@ from typing import Any, Callable, NamedTuple
 import numpy as np
 
 from safe_ml._fixes.mxnet.importing import import_mxnet
-from safe_ml._workers.memory import address_of
+from safe_ml._workers.memory import address_of, copy_to_new
 from safe_ml._workers.packing import Bulk
 
 mx = import_mxnet()
@@ -90,7 +90,7 @@ def read(source: int, layout: Layout) -> Any:
         array = layout.kind(mx.nd.ndarray._new_alloc_handle(layout.shape, _CPU, False, layout.dtype))
     # Nothing is pending on a new array, so the copy need not queue behind the training step.
     if layout.size:
-        ctypes.memmove(address(array), source, layout.size)
+        copy_to_new(address(array), source, layout.size)
     return array
 
 

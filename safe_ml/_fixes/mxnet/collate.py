@@ -28,9 +28,7 @@ class Stack:
         count, size = len(self._parts), self._layout.size
         if isinstance(self._parts[0], np.ndarray):
             target = np.frombuffer((ctypes.c_char * size).from_address(address), self._layout.dtype)
-            rows = target.reshape((count, *self._parts[0].shape))
-            for index, part in enumerate(self._parts):
-                rows[index] = part
+            np.concatenate(self._parts, out=target.reshape((-1, *self._parts[0].shape[1:])))
         else:
             length = self._layout.length // count
             for index, part in enumerate(self._parts):
@@ -45,7 +43,7 @@ def collate(samples: Sequence[Any]) -> Any:
     kind = arrays.DENSE[arrays.numpy_semantics()[1]]
     if type(first) in (np.ndarray, np.memmap, kind):
         layout = Layout.of(first)
-        if layout.shape and _is_plain(layout) and all(_matches(sample, layout) for sample in samples):
+        if layout.shape and _is_plain(layout) and _all_match(samples, layout):
             return Stack(Layout(kind, (len(samples), *layout.shape), layout.dtype), samples)
     elif isinstance(first, (int, float, np.number)):
         whole = np.asarray(samples)
@@ -58,5 +56,6 @@ def _is_plain(layout: Layout) -> bool:
     return layout.length > 0 and layout.dtype in _STACKABLE
 
 
-def _matches(sample: Any, layout: Layout) -> bool:
-    return type(sample) is layout.kind and sample.shape == layout.shape and sample.dtype == layout.dtype
+def _all_match(samples: Sequence[Any], layout: Layout) -> bool:
+    kind, shape, dtype = layout
+    return all(type(each) is kind and each.shape == shape and each.dtype == dtype for each in samples)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import sys
-from typing import TYPE_CHECKING, Any, Iterator
+from typing import TYPE_CHECKING, Any
 
 if sys.platform != "linux":
     raise ImportError("safe_ml.SafeDataLoader needs Linux")
@@ -32,12 +32,12 @@ class SafeDataLoader(DataLoader):  # type: ignore[misc]
 
     __init__.__signature__ = inspect.signature(DataLoader.__init__)  # type: ignore[attr-defined]
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Any:
         if self._closed:
             raise RuntimeError("this SafeDataLoader has been closed")
         if hasattr(DataLoader, "_prefetch_iter"):
-            return iter(super().__iter__())
-        return iter(crew.begin_epoch(DataLoader.__iter__, self))
+            return super().__iter__()
+        return crew.begin_epoch(DataLoader.__iter__, self)
 
     def _prefetch_iter(self) -> Any:
         return crew.begin_epoch(DataLoader._prefetch_iter, self)

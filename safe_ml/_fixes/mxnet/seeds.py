@@ -44,7 +44,7 @@ class EpochSeeds(NamedTuple):
         # A program that has not seeded NumPy expects no two loaders to be alike. One that has
         # expects the same numbers again after the same seed.
         common = _digest(epoch, numpy if _numpy_is_seeded(state) else next(_unseeded_epochs))
-        return cls(numpy, _digest(random.getstate()), common)
+        return cls(_digest(numpy, common), _digest(random.getstate(), common), common)
 
 
 def _numpy_is_seeded(state: Any) -> bool:
@@ -70,8 +70,9 @@ class WorkerStreams:
                 setattr(LIB, name, self._gate(getattr(LIB, name)))
 
     def seed(self, seeds: EpochSeeds, batch: int) -> None:
-        np.random.seed(np.frombuffer(_digest("numpy", seeds.numpy, seeds.common, batch), np.uint32))
-        random.seed(_digest("python", seeds.python, seeds.common, batch))
+        number = batch.to_bytes(8, "little")
+        np.random.seed(np.frombuffer(hashlib.sha256(seeds.numpy + number).digest(), np.uint32))
+        random.seed(int.from_bytes(hashlib.sha256(seeds.python + number).digest(), "little"))
         self._due = seeds, batch
         if not self._gated:
             self._seed_mxnet()
