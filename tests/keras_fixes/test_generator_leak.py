@@ -63,6 +63,8 @@ def test_stock_frees_too_early():
 def test_the_callable_goes_with_its_last_holder_and_not_before(holder):
     if holder in BROKEN_IN_2_5 and version("tensorflow") < (2, 9):
         pytest.skip("fails on stock TensorFlow 2.5 too")
+    if holder == "argument_of_a_lasting_function" and version("tensorflow") < (2, 14):
+        pytest.skip("this TensorFlow reads the argument inside the trace, so the graph keeps it")
     assert patched()[holder] == {"result": [1, 2, 3], "freed": True}
 
 
@@ -76,8 +78,11 @@ def test_an_exported_copy_can_still_call_it(holder):
 
 @tensorflow_2
 def test_a_collected_iterator_goes_quietly():
-    stderr = patched().outcome.assert_clean().stderr
-    assert REFUSED not in stderr and "pyfunc_" not in stderr, stderr
+    outcome = patched().outcome
+    assert REFUSED not in outcome.stderr and "pyfunc_" not in outcome.stderr, outcome
+    # Stock 2.5 has a noisy destructor of its own, for a dataset made in a function.
+    if version("tensorflow") >= (2, 9):
+        outcome.assert_clean()
 
 
 HALF_READ = """

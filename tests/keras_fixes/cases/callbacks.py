@@ -37,7 +37,7 @@ def values(iterable):
     return [float(each) for each in iterable]
 
 
-def scenario(use, collections=1):
+def scenario(use):
     """Returns what the holder computes after a collection, and whether the shard goes with it."""
 
     def decorate(make_holder):
@@ -49,8 +49,11 @@ def scenario(use, collections=1):
             gc.collect()
             result = use(holder)
             del holder
-            for _ in range(collections):
-                gc.collect()
+            # A collection may find a prefetching thread inside the generator.
+            for _ in range(5):
+                if alive() is not None:
+                    gc.collect()
+                    time.sleep(0.02)
             return {"result": result, "freed": alive() is None}
 
         return play
@@ -104,8 +107,7 @@ class SlowToGo:
         time.sleep(0.2)
 
 
-# The first collection may find the generator running.
-@scenario(lambda cycle: values(next(cycle[0]) for _ in range(3)), collections=2)
+@scenario(lambda cycle: values(next(cycle[0]) for _ in range(3)))
 def prefetching_in_a_cycle(shard):
     # The map keeps the prefetcher busy outside Python, so that no frame holds the generator.
     def busy(x):
