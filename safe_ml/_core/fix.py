@@ -65,9 +65,10 @@ class Fix:
         remedy: What the fix does, in one sentence.
         affected: The versions on which the fault was seen.
         symptoms: What the user sees.
-        check_settings: Raises SettingError for a bad value, before the fix is turned on.
         risk: Says why the fault applies to these installed versions, or returns None. It must
             not import a framework, so unlike the hooks it has to go by version numbers.
+        obstacle: Likewise, returns a problem that no patch can remove here, and its remedy.
+        check_settings: Raises SettingError for a bad value, before the fix is turned on.
     """
 
     def __init__(
@@ -81,6 +82,7 @@ class Fix:
         affected: str,
         symptoms: Sequence[Symptom],
         risk: Callable[[Versions], str | None],
+        obstacle: Callable[[Versions], tuple[str, str] | None] = lambda _: None,
         check_settings: Callable[[], object] = lambda: None,
     ) -> None:
         self.name = name
@@ -91,4 +93,5 @@ class Fix:
         self.affected = affected
         self.symptoms = symptoms
         self.risk = risk
+        self.obstacle = obstacle
         self.check_settings = check_settings

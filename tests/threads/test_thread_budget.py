@@ -1,7 +1,9 @@
 """thread-budget on the real frameworks. The 128 CPUs are simulated; the task limits are the kernel's."""
 
+import os
 import re
 import signal
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -13,7 +15,11 @@ from tools.big_host import big_host, can_simulate
 CASES = Path(__file__).parent / "cases"
 QUOTA = {"SLURM_CPUS_PER_TASK": 2}
 COUNT = "import os\ndef threads(): return len(os.listdir('/proc/self/task'))\n"
-ROUTES = ["eager", "as_numpy_iterator", "function_argument", "function_capture", "function_body", "reduce", "reduce_inside_map", "distributed", "save", "initializable", "from_structure", "one_shot"]
+ROUTES = [
+    *("eager", "as_numpy_iterator", "reduce", "reduce_inside_map", "distributed", "save"),
+    *("function_argument", "function_capture", "function_body"),
+    *("initializable", "from_structure", "one_shot"),
+]
 
 pytestmark = pytest.mark.skipif(not can_simulate(), reason="needs Linux and a C compiler")
 tensorflow = needs("tensorflow", since=(2, 5))
@@ -113,19 +119,20 @@ def test_limit_threads_alone_keeps_order_and_patches_nothing():
 
 @slow
 @tensorflow
-def test_stored_data_and_positions_pass_between_stock_and_patched(tmp_path):
-    tmp_path.chmod(0o777)
-    patched(CASES / "stored.py", "write", tmp_path, tasks=200).assert_clean()
-    stock(CASES / "stored.py", "read", tmp_path).assert_clean()
-    (tmp_path / "stock").mkdir()
-    stock(CASES / "stored.py", "write", tmp_path / "stock").assert_clean()
-    patched(CASES / "stored.py", "read", tmp_path / "stock", tasks=200).assert_clean()
+@pytest.mark.parametrize("writer, reader", [(200, 0), (0, 200)], ids=["patched to stock", "stock to patched"])
+def test_stored_data_and_positions_pass_between_stock_and_patched(writer, reader):
+    # Not tmp_path, which the simulated host's user may not enter.
+    with tempfile.TemporaryDirectory() as folder:
+        os.chmod(folder, 0o777)
+        for mode, tasks in (("write", writer), ("read", reader)):
+            (patched if tasks else stock)(CASES / "stored.py", mode, folder, tasks=tasks).assert_clean()
 
 
 @private_pools
 @pytest.mark.parametrize("tasks, env", [(0, QUOTA), pytest.param(80, {}, marks=slow)])
 def test_waiting_calls_keep_their_concurrency_and_nested_ones_finish(tasks, env):
-    patched(CASES / "waiting.py", tasks=tasks, env=env).assert_clean()
+    stderr = patched(CASES / "waiting.py", tasks=tasks, env=env).assert_clean().stderr
+    assert stderr.count("nested py_function calls hold every inter-op thread") <= 1
 
 
 @private_pools
@@ -261,12 +268,17 @@ def test_blas_is_sized_children_decide_anew_and_unpatch_restores():
 def test_s3_executor_fits(s3):
     script = """
         import tensorflow as tf, tensorflow_io
+        tf.constant(1)
+        before = threads()
         tf.io.write_file("s3://bucket/small", "text")
         assert tf.io.read_file("s3://bucket/small") == "text"
+        print(threads() - before)
         print("DONE")
     """
-    assert patched(script, tasks=28, env=dict(s3, S3_EXECUTOR_POOL_SIZE=25)).status != 0
-    patched(script, tasks=28, env=s3).assert_clean()
+    assert int(run(script, first=COUNT, env=s3).stdout.split()[0]) >= 25
+    assert (
+        int(patched(script, tasks=40, first=COUNT + AUTOPATCH, env=s3).assert_clean().stdout.split()[0]) < 8
+    )
 
 
 @slow

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-_PAIRS = "0.37.1 with TensorFlow 2.16, 0.36.0 with 2.15, 0.35.0 with 2.14"
+FIRST_TENSORFLOW_WITHOUT_IO = (2, 18)
+REMEDY = (
+    "Install a pair that works together: tensorflow-io 0.37.1 with TensorFlow 2.16, "
+    "0.36.0 with 2.15, or 0.35.0 with 2.14."
+)
 
 
 def cannot_load(tensorflow_io: str, tensorflow: str) -> str:
     return (
-        f"tensorflow-io {tensorflow_io} cannot load beside TensorFlow {tensorflow}, so s3:// paths "
-        f"will not work. Install a pair that works together: tensorflow-io {_PAIRS}."
+        f"tensorflow-io {tensorflow_io} cannot load beside TensorFlow {tensorflow}, so s3:// will not work."
     )

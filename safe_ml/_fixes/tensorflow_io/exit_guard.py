@@ -85,5 +85,5 @@ def _find_guard() -> ExitGuard | str:
     from tensorflow_io.python.ops.version_ops import version
 
     problem = compatibility.cannot_load(version, sys.modules["tensorflow"].__version__)
-    report.warn(problem)
+    report.warn(f"{problem} {compatibility.REMEDY}")
     return problem

@@ -37,8 +37,19 @@ def _apply(_: object, patches: Patches) -> None:
 
 
 def _risk(versions: Versions) -> str | None:
-    if versions.get("tensorflow_io", ()) >= (0, 35) and versions.get("tensorflow", ()) < (2, 18):
+    if versions.get("tensorflow_io", ()) >= (0, 35) and not _obstacle(versions):
         return "a program that uses s3:// aborts at exit with status 134"
+    return None
+
+
+def _obstacle(versions: Versions) -> tuple[str, str] | None:
+    from safe_ml._fixes.tensorflow_io import compatibility
+
+    io, tensorflow = versions.get("tensorflow_io"), versions.get("tensorflow", ())
+    if io and io <= (0, 37, 1) and tensorflow >= compatibility.FIRST_TENSORFLOW_WITHOUT_IO:
+        return compatibility.cannot_load(
+            *(".".join(map(str, each)) for each in (io, tensorflow))
+        ), compatibility.REMEDY
     return None
 
 
@@ -51,4 +62,5 @@ FIX = Fix(
     affected="tensorflow-io 0.35.0 to 0.37.1",
     symptoms=[Symptom("`pure virtual method called`, status 134", r"pure virtual method called")],
     risk=_risk,
+    obstacle=_obstacle,
 )

@@ -47,7 +47,7 @@ def limit_threads(dataset: _Dataset) -> _Dataset:
     if not isinstance(dataset, dataset_ops.DatasetV2):
         raise TypeError(f"limit_threads takes a tf.data.Dataset, not {type(dataset).__name__}")
     if not IS_SUPPORTED:
-        return dataset  # type: ignore[no-any-return]
+        return dataset
     limits = LEDGER.limits(fresh=True)
     needs = demand.demand_of(dataset, limits.visible_cpus)
     if needs.opaque:  # Nothing is known of it, so assume that it waits.

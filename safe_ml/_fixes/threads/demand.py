@@ -16,7 +16,10 @@ INTERLEAVE_MARK = "_safe_ml_interleave"
 
 _BLOCKING_OPS = ("PyFunc", "ReadFile", "WriteFile", "MatchingFiles", "QueueDequeue", "IteratorGetNext", ">")
 _BACKGROUND_OPS = ("PrefetchDataset", "ParallelMapDataset", "ParallelBatchDataset", "MapAndBatchDataset")
-_OPAQUE_CLASSES = ("_VariantDataset", "_RemoteDataset")
+_PLAIN_STAGES = {
+    f"{name}Dataset" for name in ["Range", "Tensor", "TensorSlice", "Batch", "Repeat", "Shuffle", "Shard", "Skip", "Take", "Zip"]
+}
+_OPAQUE_CLASSES = ("VariantDataset", "RemoteDataset")
 
 
 class Demand(NamedTuple):
@@ -39,6 +42,22 @@ _by_stage: weakref.WeakKeyDictionary[Any, Demand] = weakref.WeakKeyDictionary()
 def demand_of(dataset: Any, visible_cpus: int) -> Demand:
     parts = [stage_demand(stage, visible_cpus) for stage in stages(dataset)]
     return Demand(*map(sum, zip(*parts)))
+
+
+def has_nothing_to_tune(dataset: Any) -> bool:
+    """Whether the autotuner could neither set a value here nor cause a stage to be rewritten or added."""
+    autotune = getattr(dataset._options_attr, "autotune", None)
+    if autotune is None or autotune != type(autotune)() or _kind(dataset) != "PrefetchDataset":
+        return False
+    return all(
+        _kind(stage) in _PLAIN_STAGES
+        or (_kind(stage) == "PrefetchDataset" and constant(stage._buffer_size) != AUTOTUNE)
+        for stage in stages(dataset)
+    )
+
+
+def _kind(stage: Any) -> str:
+    return type(stage).__name__.lstrip("_")
 
 
 def stages(dataset: Any) -> Iterator[Any]:
@@ -69,20 +88,20 @@ def stage_demand(stage: Any, visible_cpus: int) -> Demand:
 
 
 def _examine(stage: Any, visible_cpus: int) -> Demand:
-    kind, fields = type(stage).__name__, vars(stage)
+    kind, fields = _kind(stage), vars(stage)
     functions = [wrapper.function for wrapper in stage._functions()]
     ops = op_types(functions)
     blocking = sum(any(word in op for word in _BLOCKING_OPS) for op in ops)
     calls = constant(fields.get("_num_parallel_calls", fields.get("_num_parallel_calls_t", 1)))
     interleave = None
-    if kind == "_ParallelInterleaveDataset" and "_prefetch_input_elements" in fields:
+    if kind == "ParallelInterleaveDataset" and "_num_parallel_calls" in fields:
         interleave = getattr(stage._variant_tensor, INTERLEAVE_MARK, None) or stock_interleave(
             stage._cycle_length, calls, stage._prefetch_input_elements, ops, visible_cpus
         )
-    elif kind == "ParallelInterleaveDataset":  # What num_parallel_reads makes: a thread per input.
+    elif kind == "ParallelInterleaveDataset":  # What num_parallel_reads makes: a thread per open input.
         calls = constant(stage._cycle_length)
-        interleave = Interleave(0, max(0, calls), 0)
-    elif kind == "_MapDataset" and blocking and not any(map(_is_stateful, ops)):
+        interleave = Interleave(max(0, calls), 0, max(0, constant(stage._prefetch_input_elements)), inner=1)
+    elif kind == "MapDataset" and blocking and not any(map(_is_stateful, ops)):
         calls = AUTOTUNE  # TensorFlow makes a stateless map parallel by itself.
     return Demand(
         waiting=blocking * max(0, calls),

@@ -85,15 +85,20 @@ def _sized_variant(variant: Any, iterator: Any) -> Any:
     if iterator is not None:
         LEDGER.release(iterator)  # Initialising it again replaces its threads.
     sized = None if dataset is None else _size(dataset)
-    if sized is None:
+    if dataset is None or sized is None:
         return variant
     if iterator is not None:
         LEDGER.reserve(iterator, sized.threads, datasets.traced_function())
     if sized.pool is None:
         return sized.variant
-    options = Options(threading_options={"private_threadpool_size": sized.pool}).SerializeToString()
+    options = Options(threading_options={"private_threadpool_size": sized.pool})
+    if demand.has_nothing_to_tune(dataset):
+        # Besides costing a thread, an idle autotuner can miss its cancellation when CPUs are
+        # scarce, and then holds up the iterator's destruction for up to a minute.
+        options.autotune_options.enabled = False
+    serialized = options.SerializeToString()
     with ops.colocate_with(variant):
-        return gen_dataset_ops.options_dataset(sized.variant, options, **dataset._flat_structure)
+        return gen_dataset_ops.options_dataset(sized.variant, serialized, **dataset._flat_structure)
 
 
 def _size(dataset: Any) -> datasets.Sized | None:

@@ -11,7 +11,7 @@ import sys
 from typing import TYPE_CHECKING, Any, Callable
 
 from safe_ml._core import report
-from safe_ml._fixes.threads import variables
+from safe_ml._fixes.threads import nested_calls, variables
 from safe_ml._fixes.threads.ledger import LEDGER, no_room, warn_if_too_large
 from safe_ml._fixes.threads.native_pools import IMPORT_FIRST
 from safe_ml._fixes.threads.sizes import pool_sizes
@@ -50,10 +50,16 @@ def size_pools(_: object, patches: Patches) -> None:
     def new_eager_runtime(create: Callable[..., Any], *args: Any) -> Any:
         config = context.context()
         _check_room(config.intra_op_parallelism_threads, config.inter_op_parallelism_threads)
-        return create(*args)
+        is_users = config.inter_op_parallelism_threads or variables.set_by_user(_INTER)
+        if is_users or "inter-op" not in shrunk or not nested_calls.IS_POSSIBLE:
+            return create(*args)
+        guard = nested_calls.NestedCalls(inter_op)
+        patches.wrap(sys.modules["tensorflow.python.eager.def_function"].Function, "__call__", guard.call)
+        with guard.noting_new_threads():
+            return create(*args)
 
     # Context.ensure_initialized would be the natural place, but every eager op calls it.
-    if limits.tasks and hasattr(context, "pywrap_tfe"):
+    if hasattr(context, "pywrap_tfe"):
         patches.wrap(context.pywrap_tfe, "TFE_NewContext", new_eager_runtime)
 
 

@@ -8,6 +8,8 @@ if TYPE_CHECKING:
     from safe_ml._limits.budget import Limits
 
 S3_STOCK = 25
+# The threads of a Keras fit with every pool at its smallest.
+SMALLEST_FIT = 24
 # Threads that come and go outside any pool that we size.
 SPARE = 8
 # Inter-op threads block in py_function calls and iterators, so few CPUs still need several.

@@ -42,6 +42,17 @@ def _risk(versions: Versions) -> str | None:
     return None
 
 
+def _obstacle(versions: Versions) -> tuple[str, str] | None:
+    from safe_ml._fixes.threads.sizes import SMALLEST_FIT
+    from safe_ml._limits.budget import read_limits
+
+    tasks = read_limits().tasks
+    if tasks and versions.keys() & {"tensorflow", "jax"} and tasks.ceiling < SMALLEST_FIT:
+        problem = f"The {tasks.source} admits {tasks.ceiling} threads, and a fit needs about {SMALLEST_FIT}."
+        return problem, f"To run here, {tasks.remedy}."
+    return None
+
+
 FIX = Fix(
     "thread-budget",
     frameworks=["tensorflow", "tensorflow_io"],
@@ -64,5 +75,6 @@ FIX = Fix(
         Symptom("`libgomp: Thread creation failed`", r"libgomp: Thread creation failed"),
     ],
     risk=_risk,
+    obstacle=_obstacle,
     check_settings=_check_settings,
 )

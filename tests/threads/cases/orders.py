@@ -42,8 +42,9 @@ with tempfile.TemporaryDirectory() as folder:
     for k, path in enumerate(paths):
         with open(path, "w") as file:
             file.writelines(f"{10 * k + line}\n" for line in range(1 + k % 4))
-    lines = tf.data.TextLineDataset(paths, num_parallel_reads=-1)
-    report("files", limit(lines.map(lambda line: tf.strings.to_number(line, tf.int64))))
+    for reads in (-1, 4):
+        lines = tf.data.TextLineDataset(paths, num_parallel_reads=reads)
+        report("files", limit(lines.map(lambda line: tf.strings.to_number(line, tf.int64))))
 
 if "explicit" not in sys.argv:
     report(

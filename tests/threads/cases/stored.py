@@ -12,15 +12,18 @@ data = (
 )
 everything = [int(x) for x in data]
 iterator = iter(data)
-checkpoint = tf.train.Checkpoint(iterator=iterator)
+plain = iter(tf.data.Dataset.range(20).batch(2).prefetch(2))
+checkpoint = tf.train.Checkpoint(iterator=iterator, plain=plain)
 if mode == "write":
     for _ in range(300):
         next(iterator)
+    next(plain)
     checkpoint.write(folder + "/position")
     del iterator, checkpoint
     tf.data.experimental.save(data, folder + "/data")
 else:
     checkpoint.read(folder + "/position").assert_consumed()
     assert [int(x) for x in iterator] == everything[300:]
+    assert list(next(plain).numpy()) == [2, 3]
     assert [int(x) for x in tf.data.experimental.load(folder + "/data", data.element_spec)] == everything
 print("DONE")

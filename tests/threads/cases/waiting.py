@@ -2,6 +2,8 @@
 
 import itertools
 import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import tensorflow as tf
 
@@ -39,4 +41,10 @@ nested = numbers.map(
     lambda x: tf.py_function(lambda y: inner(meet_outside(y)), [x], tf.int64), num_parallel_calls=16
 )
 assert tf.function(total)(nested) == total(nested) == 2080
+
+# More callers than there are inter-op threads, each holding one while it waits for another.
+outer = tf.function(lambda x: tf.py_function(lambda y: time.sleep(0.1) or inner(y), [x], tf.int64))
+outer(tf.constant(0, tf.int64))
+with ThreadPoolExecutor(20) as callers:
+    assert sum(callers.map(outer, tf.range(20, dtype=tf.int64))) == 210
 print("DONE")
