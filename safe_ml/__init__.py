@@ -9,6 +9,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from safe_ml._control import patch, status, unpatch
+from safe_ml._control import patch_implicitly as _patch_implicitly
 from safe_ml._core.frameworks import require as _require
 
 if TYPE_CHECKING:
@@ -39,6 +40,16 @@ _LAZY = {
     "shared_iterator": ("_fixes.tensorflow.iterator_recovery", "tensorflow"),
     "thread_budget": ("_limits.budget", None),
 }
+
+
+def load_ipython_extension(ipython: object) -> None:
+    """``%load_ext safe_ml`` does what ``import safe_ml.autopatch`` does."""
+    _patch_implicitly()
+
+
+def unload_ipython_extension(ipython: object) -> None:
+    unpatch()
+
 
 if not TYPE_CHECKING:  # A visible __getattr__ would make type checkers accept any misspelt name.
 

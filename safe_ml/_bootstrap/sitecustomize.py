@@ -1,0 +1,36 @@
+"""Turns on the fixes in each interpreter under ``safe-ml run``, which puts this folder on PYTHONPATH.
+
+Any Python may load it, even Python 2, so it uses old syntax and has no annotations.
+"""
+
+import os
+import sys
+
+
+def _run_users_sitecustomize():  # type: () -> None
+    here = os.path.dirname(os.path.abspath(__file__))
+    sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != here]
+    ours = sys.modules.pop("sitecustomize")
+    try:
+        __import__("sitecustomize")
+    except ImportError as error:
+        if "sitecustomize" not in (getattr(error, "name", None) or str(error)):
+            raise
+    finally:
+        # The import that is running this file expects to find a module under its name.
+        sys.modules.setdefault("sitecustomize", ours)
+
+
+def _patch():  # type: () -> None
+    if tuple(sys.version_info) < (3, 7):
+        return
+    from importlib.util import find_spec
+
+    if find_spec("safe_ml") and find_spec("wrapt"):
+        __import__("safe_ml.autopatch")
+
+
+try:
+    _run_users_sitecustomize()
+finally:
+    _patch()

@@ -1,0 +1,26 @@
+"""Text for a terminal."""
+
+from __future__ import annotations
+
+import shutil
+import textwrap
+
+HOW_TO_APPLY = (
+    "Start the job with 'safe-ml run train.py', or put 'import safe_ml.autopatch' on its first line."
+)
+
+
+def row(label: str, text: str, label_width: int = 16) -> str:
+    """Return a labelled paragraph, wrapped to the terminal with a hanging indent."""
+    return paragraph(text, f"  {label} ".ljust(label_width + 2))
+
+
+def paragraph(text: str, lead: str = "") -> str:
+    return textwrap.fill(
+        text,
+        width=max(50, min(100, shutil.get_terminal_size().columns)),
+        initial_indent=lead,
+        subsequent_indent=" " * len(lead),
+        break_on_hyphens=False,
+        break_long_words=False,
+    )

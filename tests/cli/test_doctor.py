@@ -1,0 +1,79 @@
+import json
+import sys
+
+import pytest
+
+from tests.support import ROOT, run, run_command, version
+from tools.big_host import big_host, can_simulate
+
+DOCTOR = ["-m", "safe_ml", "doctor"]
+
+
+@pytest.fixture
+def doctor(tmp_path):
+    """Runs doctor where it can see only the metadata folders of the given distributions."""
+
+    def doctor(*distributions, prefix=(), text=False, **env):
+        for distribution in distributions:
+            (tmp_path / f"{distribution}.dist-info").mkdir(exist_ok=True)
+        command = [*prefix, sys.executable, "-S", *DOCTOR, *([] if text else ["--json"])]
+        outcome = run_command(command, cwd=tmp_path, env=dict(env, PYTHONPATH=ROOT, COLUMNS=80))
+        assert outcome.stderr == ""
+        return outcome.status, outcome.stdout if text else json.loads(outcome.stdout)
+
+    return doctor
+
+
+def fixes(findings):
+    return {fault["fix"] for fault in findings["faults"]}
+
+
+def test_nothing_installed_is_healthy(doctor):
+    status, findings = doctor()
+    assert (status, findings["faults"], findings["unfixable"]) == (0, [], [])
+
+
+def test_faults_follow_the_versions(doctor):
+    status, findings = doctor(
+        "tensorflow_cpu-2.14.1", "tensorflow_io-0.35.0", "tensorflow_io_gcs_filesystem-0.99"
+    )
+    assert status == 1 and findings["installed"]["tensorflow_io"] == "0.35.0"
+    assert {"s3-exit", "strategy-pools"} <= fixes(findings) and "mxnet-loader" not in fixes(findings)
+
+
+@pytest.mark.parametrize(
+    "distributions, env, remedy",
+    [
+        (["tensorflow-2.18.1", "tensorflow_io-0.37.1"], {}, "0.37.1 with TensorFlow 2.16"),
+        (["mxnet-1.9.1", "numpy-2.1.0"], {}, "numpy<2"),
+        (["tensorflow-2.18.1"], {"SAFE_ML_MAX_THREADS": 8}, "raise or unset it"),
+        (["tensorflow-2.9.3"], {"SAFE_ML_DISABLE": "strategy-pools"}, "Take it out"),
+    ],
+)
+def test_what_no_patch_can_fix_comes_with_a_remedy(doctor, distributions, env, remedy):
+    status, findings = doctor(*distributions, **env)
+    (obstacle,) = findings["unfixable"]
+    assert status == 3 and remedy in obstacle["remedy"]
+
+
+@pytest.mark.skipif(not can_simulate(), reason="needs Linux and a C compiler")
+def test_it_sets_stocks_threads_against_the_headroom(doctor):
+    host = big_host(tasks=400)
+    _, findings = doctor("tensorflow-2.22.0", prefix=host)
+    assert "thread-budget" in fixes(findings)
+    assert findings["stock_threads"] > findings["limits"]["thread_headroom"]["value"]
+    _, text = doctor(prefix=host, text=True)
+    assert "RLIMIT_NPROC" in text and "/dev/shm" in text and max(map(len, text.splitlines())) <= 80
+
+
+def test_it_finds_the_real_frameworks_without_importing_them():
+    script = """
+        import sys
+        from safe_ml._cli import main
+        main()
+        assert not {"tensorflow", "mxnet", "keras", "jax", "numpy"} & set(sys.modules)
+    """
+    outcome = run(script, "doctor", "--json")
+    assert outcome.status == 0, outcome
+    for name in ("tensorflow", "mxnet", "numpy"):
+        assert (name in json.loads(outcome.stdout)["installed"]) == bool(version(name))

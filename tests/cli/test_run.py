@@ -1,0 +1,119 @@
+import signal
+import subprocess
+import sys
+import textwrap
+import venv
+
+import pytest
+
+from tests.support import ROOT, environment, needs, run_command
+
+RUN = [sys.executable, "-m", "safe_ml", "run"]
+STATE = "import safe_ml; print(safe_ml.status()['s3-exit'].state)"
+REPORT = """
+import sys
+print(sys.argv, __name__, sys.path, sys.flags, sys.stdout.write_through, sys.stdin.read())
+print("to stderr", file=sys.stderr)
+sys.exit(7)
+"""
+
+
+def write(folder, name, source):
+    (folder / name).write_text(textwrap.dedent(source))
+    return folder / name
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        ["program.py", "-m", "--help", "a b", "--", "-E"],
+        ["-m", "program", "-I"],
+        ["-u", "-W", "ignore", "-c", REPORT, "-S"],
+    ],
+)
+def test_everything_is_as_under_plain_python(tmp_path, words):
+    write(tmp_path, "program.py", REPORT)
+    plain, patched = (
+        run_command([*start, *words], cwd=tmp_path, stdin="input") for start in ([sys.executable], RUN)
+    )
+    assert plain.status == 7 and vars(patched) == vars(plain)
+
+
+def test_options_given_to_the_launchers_python_reach_the_program(tmp_path):
+    plain = run_command([sys.executable, "-u", "-O", "-c", REPORT], cwd=tmp_path)
+    assert vars(run_command([sys.executable, "-u", "-O", *RUN[1:], "-c", REPORT], cwd=tmp_path)) == vars(
+        plain
+    )
+
+
+def test_signals_reach_the_program_itself():
+    code = "import os, time; print(os.getpid(), flush=True); time.sleep(60)"
+    with subprocess.Popen([*RUN, "-c", code], stdout=subprocess.PIPE, env=environment()) as child:
+        assert int(child.stdout.readline()) == child.pid
+        child.terminate()
+    assert child.returncode == -signal.SIGTERM
+
+
+def test_children_are_patched(tmp_path):
+    script = f"""
+        import multiprocessing, subprocess, sys
+        def show():
+            {STATE}
+        if __name__ == "__main__":
+            show()
+            for method in ("spawn", "forkserver"):
+                child = multiprocessing.get_context(method).Process(target=show)
+                child.start()
+                child.join()
+            subprocess.run([sys.executable, "-c", {STATE!r}])
+    """
+    assert run_command([*RUN, write(tmp_path, "parent.py", script)]).stdout.split() == ["waiting"] * 4
+
+
+@pytest.mark.parametrize("ending, complaint", [("", ""), ("import no_such_module", "no_such_module")])
+def test_the_users_sitecustomize_still_runs(tmp_path, ending, complaint):
+    write(tmp_path, "sitecustomize.py", f"print('mine')\n{ending}")
+    env = {"PYTHONPATH": tmp_path}
+    outcome = run_command([*RUN, "-c", STATE], env=env)
+    assert outcome.stdout.split() == ["mine", "waiting"]
+    assert complaint in outcome.stderr and bool(outcome.stderr) == bool(complaint)
+
+
+def test_a_child_that_lacks_safe_ml_starts_normally(tmp_path):
+    venv.create(tmp_path / "empty", symlinks=True)
+    code = "import subprocess, sys; sys.exit(subprocess.call([sys.argv[1], '-c', 'print(1)']))"
+    for folder in (tmp_path, ROOT):
+        outcome = run_command([*RUN, "-c", code, tmp_path / "empty/bin/python"], cwd=folder)
+        assert (outcome.status, outcome.stdout, outcome.stderr) == (0, "1\n", "")
+
+
+@pytest.mark.parametrize(
+    "words, env, message",
+    [
+        ([], {}, "usage: safe-ml run"),
+        (["-uI", "program.py"], {}, "with -uI, Python skips"),
+        (["-X", "dev", "-E", "program.py"], {}, "with -E, Python skips"),
+        (["program.py"], {"SAFE_ML_CPUS": "many"}, "SAFE_ML_CPUS is 'many'"),
+        (["program.py"], {"SAFE_ML_DISABLE": "x"}, "SAFE_ML_DISABLE names the unknown fix"),
+    ],
+)
+def test_it_refuses_to_run_unpatched(tmp_path, words, env, message):
+    write(tmp_path, "program.py", "print('ran')")
+    outcome = run_command([*RUN, *words], env=env, cwd=tmp_path)
+    assert (outcome.status, outcome.stdout) == (2, "") and message in outcome.stderr
+
+
+@needs("ipython")
+def test_load_ext(tmp_path):
+    code = f"get_ipython().run_line_magic('load_ext', 'safe_ml'); {STATE}"
+    outcome = run_command([sys.executable, "-m", "IPython", "-c", code], env={"IPYTHONDIR": tmp_path})
+    assert outcome.stdout.split()[-1].endswith("waiting"), outcome
+
+
+@needs("safe-ml")
+@pytest.mark.parametrize("flags, state", [([], "disabled"), (["--safe-ml"], "waiting")])
+def test_pytest_flag_acts_before_conftest(tmp_path, flags, state):
+    write(tmp_path, "conftest.py", "import safe_ml\nSTATE = safe_ml.status()['s3-exit'].state")
+    write(tmp_path, "test_it.py", f"import conftest\ndef test(): assert conftest.STATE == {state!r}")
+    outcome = run_command([sys.executable, "-m", "pytest", *flags], cwd=tmp_path)
+    assert outcome.status == 0 and "1 passed" in outcome.stdout, outcome
