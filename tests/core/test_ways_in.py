@@ -22,7 +22,8 @@ def test_swapped_tensorflow_is_tensorflow_at_any_depth():
         assert swapped is tf and experimental is tf.data.experimental
         assert importlib.import_module("safe_ml.tensorflow.nn") is tf.nn
         assert sys.modules["safe_ml.tensorflow.compat"] is tf.compat
-        assert (MirroredStrategy, Dense, Graph) == (tf.distribute.MirroredStrategy, tf.keras.layers.Dense, tf.Graph)
+        assert MirroredStrategy is tf.distribute.MirroredStrategy
+        assert Dense is tf.keras.layers.Dense and Graph is tf.Graph
         assert MonitoredTrainingSession is tf.compat.v1.train.MonitoredTrainingSession
         assert pickle.loads(pickle.dumps(Dense)) is Dense
         assert ("python" in vars(tf)) == ("python" in names)
@@ -73,8 +74,10 @@ def test_every_order_around_the_real_import(start):
         tf.keras.Model
 
         def wrappers():
-            modules = [each for name, each in list(sys.modules.items()) if name.startswith(("tensorflow", "keras"))]
-            owners = [value for each in modules for value in vars(each).values() if type(value) in (type, abc.ABCMeta)]
+            names = [name for name in sys.modules if name.startswith(("tensorflow", "keras"))]
+            modules = [sys.modules[name] for name in names]
+            members = [value for each in modules for value in vars(each).values()]
+            owners = [value for value in members if issubclass(type(value), type)]
             found = set()
             for owner in modules + owners:
                 for name, value in vars(owner).items():
@@ -84,7 +87,6 @@ def test_every_order_around_the_real_import(start):
                         value = getattr(value, "__wrapped__", None)
             return len(found)
 
-        import abc
         after_import = wrappers()
         safe_ml.patch(strict=True)
         layer = wrappers()
