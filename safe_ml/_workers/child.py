@@ -36,6 +36,9 @@ class Job:
     def run(self, request: bytes) -> Package:
         raise NotImplementedError
 
+    def tear_down(self) -> None:
+        """Runs in each worker that ends in good order."""
+
 
 def main(job: Job, end: socket.socket, lifeline: socket.socket) -> None:
     _reset_signals()
@@ -47,6 +50,7 @@ def main(job: Job, end: socket.socket, lifeline: socket.socket) -> None:
     with end, contextlib.suppress(EOFError, ConnectionError):  # How the parent says that it has finished.
         while True:
             _answer(job, end, blocks)
+    job.tear_down()
 
 
 def _reset_signals() -> None:

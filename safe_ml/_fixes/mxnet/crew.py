@@ -27,6 +27,7 @@ def construct(original: Callable[..., None], loader: Any, *args: Any, **kwargs: 
     """Let stock check and store the arguments, but not start its pool."""
     signature = inspect.signature(original)
     if "prefetch" not in signature.parameters:  # This version starts its workers with each epoch.
+        _adopt_newer_arguments(loader, kwargs)
         return original(loader, *args, **kwargs)
     loader._worker_pool = None  # Stock's __del__ reads it even after a bad argument.
     try:
@@ -50,6 +51,19 @@ def construct(original: Callable[..., None], loader: Any, *args: Any, **kwargs: 
     if given.get("auto_reload"):
         loader.auto_reload = given["auto_reload"]
         loader.refresh()
+
+
+def _adopt_newer_arguments(loader: Any, kwargs: dict[str, Any]) -> None:
+    """Take out the settings of workers that an old version lacks, so that one script serves all versions."""
+    prefetch, timeout = kwargs.pop("prefetch", None), kwargs.pop("timeout", None)
+    if prefetch is not None:
+        loader._prefetch = max(0, int(prefetch))
+    if timeout is not None:
+        if timeout <= 0:
+            raise ValueError(f"timeout is {timeout!r}; it accepts a positive number of seconds")
+        loader._timeout = timeout
+    if "thread_pool" in kwargs:
+        loader._thread_pool = kwargs.pop("thread_pool")
 
 
 def begin_epoch(original: Callable[[Any], Any], loader: Any) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import pickle
 from typing import Any, Callable
@@ -67,6 +68,12 @@ class BatchJob(Job):
         self._streams.seed(EpochSeeds(*seeds), batch)
         samples = [self._dataset[index] for index in indices]
         return Package(collate(samples) if is_default(batchify) else batchify(samples), _FOR_BATCHES)
+
+    def tear_down(self) -> None:
+        # The engine frees arrays in its own time, and on old versions each shared one is a named file.
+        # An error that is still pending went to the parent with its batch, or is in no batch at all.
+        with contextlib.suppress(mx.MXNetError):
+            mx.nd.waitall()
 
 
 def _rebuild(parts: bytes) -> BatchJob:

@@ -7,8 +7,23 @@ import multiprocessing
 import pickle
 import tempfile
 
-from common import SHARED, Loader, Samples, assert_like_no_workers, assert_same, eventually, flat, main
-from common import megabyte, modern_scenario, mx, np, raises, scenario
+from common import (
+    MODERN,
+    SHARED,
+    Loader,
+    Samples,
+    assert_like_no_workers,
+    assert_same,
+    eventually,
+    flat,
+    main,
+    megabyte,
+    modern_scenario,
+    mx,
+    np,
+    raises,
+    scenario,
+)
 
 Pair = collections.namedtuple("Pair", "left right")
 
@@ -188,6 +203,8 @@ def bad_arguments_and_samples():
     assert inspect.signature(Loader.__init__) == inspect.signature(stock)
     with raises(ValueError, "batch_size must be specified"):
         Loader(Samples(4), num_workers=2)
+    with raises((AssertionError, ValueError), "timeout", "positive"):
+        Loader(Samples(4), 2, num_workers=2, timeout=0)
     with raises(TypeError, "workers"):
         Loader(Samples(4), 2, workers=2)
     with raises(KeyError):  # MXNet has no such dtype.
@@ -212,7 +229,7 @@ def check_records(**options):
         for _ in range(3):
             assert [number for batch in loader for number in batch] == list(range(4000)), "wrong data"
         assert record_numbers([dataset[1]]) == [1]
-        if options:
+        if options and MODERN:  # Old versions cannot pickle a reader.
             for twin in (pickle.loads(pickle.dumps(dataset)), copy.deepcopy(dataset)):
                 assert record_numbers([twin[5]]) == [5]
 
@@ -222,7 +239,7 @@ def records_in_processes():
     check_records()
 
 
-@modern_scenario
+@scenario
 def records_in_threads():
     check_records(thread_pool=True)
 

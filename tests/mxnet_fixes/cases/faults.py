@@ -9,8 +9,20 @@ import signal
 import threading
 import traceback
 
-from common import MODERN, Loader, Samples, eventually, flat, main, megabyte, modern_scenario, np, raises
-from common import scenario, workers
+from common import (
+    Loader,
+    Samples,
+    eventually,
+    flat,
+    main,
+    megabyte,
+    modern_scenario,
+    mx,
+    np,
+    raises,
+    scenario,
+    workers,
+)
 
 
 @contextlib.contextmanager
@@ -85,13 +97,12 @@ class BadRecord(Exception):
         self.path = path
 
 
-def each_pool():
-    return [{}, {"thread_pool": True}] if MODERN else [{}]
+POOLS = [{}, {"thread_pool": True}]
 
 
 @scenario
 def errors_arrive_and_the_loader_lives():
-    for options in each_pool():
+    for options in POOLS:
         for error in (KeyError("bad sample"), BadRecord("7.jpg", "truncated"), SystemExit(4)):
             loader = Loader(failing(throw(error)), 2, num_workers=2, **options)
             with raises(type(error), str(error)) as caught:
@@ -101,16 +112,25 @@ def errors_arrive_and_the_loader_lives():
             assert flat(loader) == list(range(20))
 
 
+@modern_scenario
+def error_in_an_operator():
+    def fail_later(samples):
+        return mx.nd.random.normal(0, -1 if 7 in samples else 1, shape=(2,))
+
+    with raises(mx.MXNetError, "scale parameter"):
+        list(Loader(Samples(20), 2, num_workers=2, batchify_fn=fail_later))
+
+
 @scenario
 def stop_iteration_is_an_error():
-    for options in each_pool():
+    for options in POOLS:
         with raises(RuntimeError, "truncated"):
             list(Loader(failing(throw(StopIteration("truncated"))), 2, num_workers=2, **options))
 
 
-@modern_scenario
+@scenario
 def stuck_worker_times_out():
-    for options in each_pool():
+    for options in POOLS:
         release = threading.Event()
         loader = Loader(failing(release.wait), 2, num_workers=1, timeout=2, **options)
         with logged():

@@ -10,8 +10,22 @@ import sys
 import threading
 import time
 
-from common import MODERN, Loader, Samples, assert_like_no_workers, descriptors, flat, main, megabyte
-from common import modern_scenario, mx, np, raises, scenario, workers
+from common import (
+    MODERN,
+    Loader,
+    Samples,
+    assert_like_no_workers,
+    descriptors,
+    flat,
+    main,
+    megabyte,
+    modern_scenario,
+    mx,
+    np,
+    raises,
+    scenario,
+    workers,
+)
 
 import safe_ml
 
@@ -35,9 +49,12 @@ def close_and_with():
 def close_from_another_thread():
     loader = safe_ml.SafeDataLoader(Samples(4, lambda _: time.sleep(600)), 1, num_workers=2)
     batches = iter(loader)
-    threading.Timer(0.3, loader.close).start()
+    closer = threading.Timer(0.3, loader.close)
+    closer.start()
     with raises(RuntimeError, "closed"):
         next(batches)
+    closer.join()
+    assert not workers()
 
 
 class Owner:

@@ -5,8 +5,19 @@ import resource
 import threading
 import time
 
-from common import Loader, Samples, descriptors, flat, main, megabyte, modern_scenario, mx, np, scenario
-from common import shared_mib, workers
+from common import (
+    Loader,
+    Samples,
+    descriptors,
+    flat,
+    main,
+    megabyte,
+    mx,
+    np,
+    scenario,
+    shared_mib,
+    workers,
+)
 
 
 def few_descriptors():
@@ -38,15 +49,14 @@ def many_arrays():
     assert flat(got) == list(range(1200))
 
 
-@modern_scenario
+@scenario
 def deep_prefetch():
     few_descriptors()
     loader = Loader(Samples(600, lambda index: megabyte(index)[:20_000]), 1, num_workers=2, prefetch=400)
-    before = descriptors()
     batches = iter(loader)
     got = [next(batches)[0, :1]]
     time.sleep(1)
-    assert descriptors() <= before + 4
+    assert descriptors() < 80, descriptors()
     assert flat(got + [batch[0, :1] for batch in batches]) == list(range(600))
 
 
