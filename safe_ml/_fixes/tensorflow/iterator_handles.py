@@ -37,7 +37,7 @@ FIX = Fix(
     symptoms=[
         Symptom(
             "`NotFoundError: Resource localhost/_0_IteratorV2/...IteratorResourceE does not exist`",
-            r"Resource \S*IteratorResource\S* does not exist|Could not find resource: \S+/_\d+_\S*Iterator",
+            r"Resource \S*IteratorResource\S* does not exist",
         )
     ],
     risk=_risk,

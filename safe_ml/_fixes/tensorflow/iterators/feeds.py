@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Container, Dict, Iterator, Mapping
+from typing import Any, Container, Dict, Mapping
 
 import numpy as np
 from tensorflow.python.framework.dtypes import np_resource
@@ -43,20 +43,26 @@ def snapshot(feeds: Feeds) -> Feeds:
     return {key: value.copy() if value.nbytes <= _LARGEST_COPY else value for key, value in feeds.items()}
 
 
-def handles_in(feeds: Feeds, known: Container[bytes]) -> Iterator[tuple[Any, int, bytes]]:
-    """Each known handle that is fed, with its feed's key and its flat index there."""
-    for key, value in feeds.items():
-        if value.dtype.hasobject:
+def handles_in(feeds: Feeds, known: Container[bytes]) -> list[bytes]:
+    return [
+        item
+        for value in feeds.values()
+        if value.dtype.kind == "O"
+        for item in value.flat
+        if isinstance(item, bytes) and len(item) <= _LONGEST_HANDLE and item in known
+    ]
+
+
+def redirect(feeds: Feeds, successors: Mapping[bytes, bytes], twins: Feeds) -> Feeds:
+    """The feeds with each outdated handle replaced, and with the twins added at the end."""
+    if not (successors or twins):
+        return feeds
+    changed = feeds.copy() if isinstance(feeds, dict) else dict(feeds.items())
+    for key, value in feeds.items() if successors else ():
+        if value.dtype.kind == "O":
             for index, item in enumerate(value.flat):
-                if isinstance(item, bytes) and len(item) <= _LONGEST_HANDLE and item in known:
-                    yield key, index, item
-
-
-def translate(feeds: Feeds, successors: Mapping[bytes, bytes]) -> Feeds:
-    """A copy of the feeds with each outdated handle replaced."""
-    changed = dict(feeds.items())
-    if successors:
-        for key, index, handle in handles_in(feeds, successors):
-            changed[key] = changed[key].copy()
-            changed[key].flat[index] = successors[handle]
+                if isinstance(item, bytes) and len(item) <= _LONGEST_HANDLE and item in successors:
+                    changed[key] = value = value.copy()
+                    value.flat[index] = successors[item]
+    changed.update(twins)
     return changed

@@ -51,7 +51,7 @@ class Recovery:
     def _watch(self, session: Any, from_birth: bool) -> None:
         if self._ledger is None or self._ledger.graph is not session.graph:
             self.release()
-            self._ledger = Ledger(session.graph, may_name=from_birth)
+            self._ledger = Ledger(session.graph, from_birth)
         self._session = session
         if not self._ledger.uses():
             return
@@ -67,18 +67,12 @@ class Recovery:
 def _release(ledger: Ledger, server: Server, owner: int) -> None:
     if os.getpid() != owner:
         return
-    unreachable = None
+    named = [each for each in ledger.iterators.values() if each.named_by_us and each.handle]
+    failure = ""
+    for iterator in named if server.outlives_sessions else ():
+        # After one failure, each further attempt would make the user wait as long again.
+        failure = failure or server.destroy(iterator.handle)
+        if failure:
+            report.log(f"{iterator} could not be released on its server: {failure}")
     for iterator in ledger.iterators.values():
         iterator.history.clear()
-        if not (iterator.named_by_us and iterator.handle and server.outlives_sessions):
-            continue
-        if unreachable is None:
-            try:
-                server.destroy(iterator.handle)
-                continue
-            except tf.errors.NotFoundError:
-                continue  # It went with its task.
-            except tf.errors.OpError as error:
-                # Each further attempt would make the user wait as long again.
-                unreachable = type(error).__name__
-        report.log(f"{iterator} could not be released on its server: {unreachable}")

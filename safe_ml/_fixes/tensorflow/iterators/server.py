@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import threading
 import uuid
 from typing import Any, Callable
 
@@ -13,8 +14,7 @@ from safe_ml._fixes.tensorflow.iterators.survey import NAME_PREFIX
 
 PREEMPTIONS = (tf.errors.AbortedError, tf.errors.UnavailableError)
 
-# A new session waits for a dead task for ever, and closing must not.
-_RELEASE_TIMEOUT_MS = 5000
+_RELEASE_SECONDS = 5
 _IGNORE_EXTERNAL_STATE = 1
 
 
@@ -88,23 +88,39 @@ class Server:
         except tf.errors.CancelledError:
             return True
 
-    def destroy(self, handle: bytes) -> None:
-        def build() -> Any:
-            return tf.raw_ops.DestroyResourceOp(resource=_look_up(handle))
+    def destroy(self, handle: bytes) -> str:
+        """Release an iterator. Return why that failed, if it did."""
+        outcome = ["no answer"]
 
-        self._run(device_of(handle), build, _RELEASE_TIMEOUT_MS)
+        def attempt() -> None:
+            try:
+                self._run(device_of(handle), lambda: tf.raw_ops.DestroyResourceOp(resource=_look_up(handle)))
+                outcome.append("")
+            except tf.errors.NotFoundError:
+                outcome.append("")  # It went with its task.
+            except tf.errors.OpError as error:
+                outcome.append(type(error).__name__)
 
-    def _run(self, device: str, build: Callable[[], Any], timeout_ms: int = 0) -> Any:
+        # A new session waits for a dead task for ever, whatever its timeout, and closing must not.
+        thread = threading.Thread(target=attempt, name="safe_ml iterator release", daemon=True)
+        try:
+            thread.start()
+        except RuntimeError:  # At the limit of threads, or at exit on Python 3.12.
+            attempt()
+        else:
+            thread.join(_RELEASE_SECONDS)
+        return outcome[-1]
+
+    def _run(self, device: str, build: Callable[[], Any]) -> Any:
         config = tf.compat.v1.ConfigProto()
         config.CopyFrom(self._config)
         config.log_device_placement = False
-        config.operation_timeout_in_ms = timeout_ms or config.operation_timeout_in_ms
         # Without the filter this would wait for every task of the cluster.
         config.device_filters[:] = [device.partition("/device:")[0]]
         graph = tf.Graph()
         with graph.as_default(), graph.device(device):
             fetch = build()
-        # Not `with`, whose exit gives a slow close half a minute in another thread.
+        # Not `with`, whose exit starts a thread.
         session = tf.compat.v1.Session(self._target, graph, config)
         try:
             return session.run(fetch)

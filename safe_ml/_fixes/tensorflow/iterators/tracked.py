@@ -15,12 +15,14 @@ BEGINNING = "its beginning"
 class Tracked:
     """One iterator. It has several ops if the user gave them one name."""
 
-    def __init__(self, op: Any) -> None:
+    def __init__(self, op: Any, unused_so_far: bool) -> None:
         self.op = op
         self.ops = [op]
         self.key = Key(op.outputs[0])
         self.one_shot = op.type == "OneShotIterator"
         self.shared_name = survey.shared_name(op)
+        # An initialiser that ran unseen has started the graph's own iterator, and not its twin.
+        self.may_name = unused_so_far and not (self.one_shot or self.shared_name)
         self.handle = b""
         # Set once a named twin stands in for the graph's own iterator.
         self.twin_name = ""
@@ -53,10 +55,9 @@ class Tracked:
 class Ledger:
     """The tracked iterators of one graph, found by handle or by the ops that use them."""
 
-    def __init__(self, graph: Any, may_name: bool) -> None:
+    def __init__(self, graph: Any, from_birth: bool) -> None:
         self.graph = graph
-        # An initialiser that ran unseen would start the graph's own iterator, and not its twin.
-        self.may_name = may_name
+        self._from_birth = from_birth
         self.lock = threading.RLock()
         self.iterators: dict[object, Tracked] = {}
         # Every handle that an iterator has ever had.
@@ -83,7 +84,9 @@ class Ledger:
         for op in survey.find_iterators(self.graph):
             name = survey.shared_name(op)
             identity = (op.device, op.get_attr("container"), name) if name else op
-            iterator = self.iterators.setdefault(identity, Tracked(op))
+            iterator = self.iterators.setdefault(
+                identity, Tracked(op, self._from_birth and self._version < 0)
+            )
             if op not in iterator.ops:
                 iterator.ops.append(op)
         uses: dict[Any, list[tuple[Tracked, Use, Any]]] = {}

@@ -42,19 +42,26 @@ class Watcher:
         # The user took these handles anew, and so knows about the new session.
         self._refetched: set[Tracked] = set()
         self._restarts = 0
+        # Runs that need no more attention, by their ops and fed handles, and the twins that they take.
+        self._routines: dict[tuple[Any, ...], Feeds] = {}
 
     def concerns(self, ops: list[Any]) -> bool:
         return not self._ledger.uses().keys().isdisjoint(ops)
 
     def run(self, ops: list[Any], feeds: Feeds, execute: Callable[[Feeds], Any]) -> Any:
         """Do the run that `execute` performs, which fetches `ops`."""
+        ledger = self._ledger
         while True:
             restarts = self._restarts
-            # Until the first recovery, fed handles are not even looked at.
-            plan = self._plan(ops, feeds) if self._is_successor or self.concerns(ops) else {}
-            ready = self._prepare(plan, feeds) if plan else feeds
+            # Until the first recovery no handle can be outdated, so none is looked for.
+            routine = (*ops, *(feeding.handles_in(feeds, ledger.by_handle) if self._is_successor else ()))
+            twins = self._routines.get(routine)
+            plan = None
+            if twins is None:
+                plan = self._plan(ops, feeds)
+                twins = self._prepare(plan)
             try:
-                results = execute(ready)
+                results = execute(feeding.redirect(feeds, ledger.successors, twins))
             except cancellation.SIGNS as error:
                 self._on_end_or_cancel(error, ops, feeds)
                 # It may be another thread that has found the iterator cancelled.
@@ -64,8 +71,10 @@ class Watcher:
                 self._note_interruption(ops, feeds)
                 raise
             else:
-                if plan:
-                    self._record(plan, feeds)
+                if plan is not None:
+                    with ledger.lock:
+                        if not self._record(plan, feeds) and self._restarts == restarts:
+                            self._routines[routine] = twins
                 return results
 
     def _plan(self, ops: list[Any], feeds: Feeds) -> Plan:
@@ -74,12 +83,13 @@ class Watcher:
         for op in ops:
             for iterator, use, through in uses.get(op, ()):
                 plan.setdefault(iterator, {})[use] = through
-        for _, _, handle in feeding.handles_in(feeds, by_handle):
+        for handle in feeding.handles_in(feeds, by_handle):
             plan.setdefault(by_handle[handle], {})[Use.FED] = None
         return plan
 
-    def _prepare(self, plan: Plan, feeds: Feeds) -> Feeds:
-        """Make the iterators fit for this run, and return the feeds that lead to them."""
+    def _prepare(self, plan: Plan) -> Feeds:
+        """Make the iterators fit for this run, and return the feeds that put twins in their place."""
+        twins = {}
         with self._ledger.lock:
             for iterator, uses in plan.items():
                 if iterator not in self._located:
@@ -87,32 +97,32 @@ class Watcher:
                     self._located.add(iterator)
                 if iterator.wanted and (iterator.lost or iterator.restarted_from):
                     self._repair(iterator, uses)
-        ready = feeding.translate(feeds, self._ledger.successors)
-        for iterator, uses in plan.items():
-            if iterator.twin_name and uses.keys() != {Use.FED}:
-                ready[iterator.key] = feeding.as_resource(iterator.handle)
-        return ready
+                if iterator.twin_name and uses.keys() != {Use.FED}:
+                    twins[iterator.key] = feeding.as_resource(iterator.handle)
+        return twins
 
-    def _record(self, plan: Plan, feeds: Feeds) -> None:
-        with self._ledger.lock:
-            for iterator, uses in plan.items():
-                if Use.START in uses:
-                    iterator.history.clear()
-                    if self.being_created and self._is_successor:
-                        iterator.restarted_from = BEGINNING
-                if Use.RESTORE in uses:
-                    iterator.restarted_from = ""
-                for use in (Use.START, Use.RESTORE):
-                    if use in uses:
-                        needed = feeding.into(survey.ancestors(uses[use]), feeds)
-                        iterator.history[use] = (uses[use], feeding.snapshot(needed))
-                        iterator.lost = iterator.interrupted = False
-                if Use.HANDLE in uses:
-                    iterator.wanted = True
-                    if Use.READ not in uses:
-                        self._refetched.add(iterator)
-                if Use.READ in uses or Use.FED in uses:
-                    iterator.read_since_interruption = True
+    def _record(self, plan: Plan, feeds: Feeds) -> bool:
+        """Note what a run has done, and return whether that has to be noted every time."""
+        moved = False
+        for iterator, uses in plan.items():
+            if Use.START in uses:
+                iterator.history.clear()
+                if self.being_created and self._is_successor:
+                    iterator.restarted_from = BEGINNING
+            if Use.RESTORE in uses:
+                iterator.restarted_from = ""
+            for use in uses.keys() & {Use.START, Use.RESTORE}:
+                needed = feeding.into(survey.ancestors(uses[use]), feeds)
+                iterator.history[use] = (uses[use], feeding.snapshot(needed))
+                iterator.lost = iterator.interrupted = False
+                moved = True
+            if Use.HANDLE in uses:
+                iterator.wanted = True
+                if Use.READ not in uses:
+                    self._refetched.add(iterator)
+        for iterator in _readers(plan):
+            iterator.read_since_interruption = True
+        return moved
 
     def _run_unwatched(self, targets: list[Any], fetches: list[Any], feeds: Feeds) -> Any:
         session = self._session()
@@ -133,13 +143,13 @@ class Watcher:
         else:
             (handle_op, *_) = survey.consumers(iterator.ops, Use.HANDLE)
             handle = self._run_unwatched([], [handle_op.outputs[0]], {})[0]
-        if not (old or has_name or iterator.one_shot):
+        if iterator.may_name and not old:
             handle = self._twin(iterator, device_of(handle)) or handle
         self._ledger.set_handle(iterator, handle)
 
     def _twin(self, iterator: Tracked, device: str) -> bytes | None:
         server = self._server
-        if not (self._ledger.may_name and server.outlives_sessions and survey.works_when_named(iterator.op, device)):
+        if not (server.outlives_sessions and survey.works_when_named(iterator.op, device)):
             return None
         name = unique_name()
         try:
@@ -150,7 +160,9 @@ class Watcher:
         except PREEMPTIONS:
             raise
         except tf.errors.OpError as error:
-            report.log(f"{iterator} could not be named, so a recovery will restart it: {type(error).__name__}")
+            report.log(
+                f"{iterator} could not be named, so a recovery will restart it: {type(error).__name__}"
+            )
             return None
         iterator.twin_name = name
         return handle
@@ -186,13 +198,15 @@ class Watcher:
         if use not in iterator.history:
             return False
         op, feeds = iterator.history[use]
-        self._run_unwatched([op], [], self._prepare(self._plan([op], feeds), feeds))
+        twins = self._prepare(self._plan([op], feeds))
+        self._run_unwatched([op], [], feeding.redirect(feeds, self._ledger.successors, twins))
         return True
 
     def _note_interruption(self, ops: list[Any], feeds: Feeds) -> None:
         for iterator in _readers(self._plan(ops, feeds)):
             iterator.interrupted = True
             iterator.read_since_interruption = False
+        self._routines.clear()
 
     def _on_end_or_cancel(self, error: Any, ops: list[Any], feeds: Feeds) -> None:
         if self._session()._closed:  # Another thread has begun a recovery.
@@ -211,3 +225,4 @@ class Watcher:
                     if cancellation.needs_restart(iterator, error, self._server):
                         iterator.lose()
                         self._restarts += 1
+                        self._routines.clear()
