@@ -50,6 +50,13 @@ def test_stock_keeps_the_callable_and_the_fix_frees_it():
     record_proof("generator-leak")
 
 
+@needs("tensorflow", since=(2, 14))
+@pytest.mark.slow
+def test_thread_budget_keeps_no_callable_alive():
+    limited = results("callbacks.py", FREED, SAFE_ML_CPUS=1, SAFE_ML_MAX_THREADS=100)
+    assert limited == {name: {"result": [1, 2, 3], "freed": True} for name in FREED}
+
+
 @needs("tensorflow", since=(2, 22))
 @pytest.mark.slow
 def test_stock_frees_too_early():

@@ -16,9 +16,18 @@ INTERLEAVE_MARK = "_safe_ml_interleave"
 
 _BLOCKING_OPS = ("PyFunc", "ReadFile", "WriteFile", "MatchingFiles", "QueueDequeue", "IteratorGetNext", ">")
 _BACKGROUND_OPS = ("PrefetchDataset", "ParallelMapDataset", "ParallelBatchDataset", "MapAndBatchDataset")
-_PLAIN_STAGES = {
-    f"{name}Dataset" for name in ["Range", "Tensor", "TensorSlice", "Batch", "Repeat", "Shuffle", "Shard", "Skip", "Take", "Zip"]
-}
+_PLAIN_STAGES = (
+    "Range",
+    "Tensor",
+    "TensorSlice",
+    "Batch",
+    "Repeat",
+    "Shuffle",
+    "Shard",
+    "Skip",
+    "Take",
+    "Zip",
+)
 _OPAQUE_CLASSES = ("VariantDataset", "RemoteDataset")
 
 
@@ -50,7 +59,7 @@ def has_nothing_to_tune(dataset: Any) -> bool:
     if autotune is None or autotune != type(autotune)() or _kind(dataset) != "PrefetchDataset":
         return False
     return all(
-        _kind(stage) in _PLAIN_STAGES
+        _kind(stage).replace("Dataset", "") in _PLAIN_STAGES
         or (_kind(stage) == "PrefetchDataset" and constant(stage._buffer_size) != AUTOTUNE)
         for stage in stages(dataset)
     )
@@ -73,7 +82,7 @@ def stages(dataset: Any) -> Iterator[Any]:
             continue
         # File readers and the v1 adapter are shells whose _inputs() skips the stage inside them.
         inside = vars(stage).get("_impl", vars(stage).get("_dataset"))
-        if getattr(inside, "_variant_tensor_attr", None) is stage._variant_tensor:
+        if getattr(inside, "_variant_tensor_attr", None) is stage._variant_tensor_attr:
             pending.append(inside)
         else:
             yield stage
@@ -95,7 +104,7 @@ def _examine(stage: Any, visible_cpus: int) -> Demand:
     calls = constant(fields.get("_num_parallel_calls", fields.get("_num_parallel_calls_t", 1)))
     interleave = None
     if kind == "ParallelInterleaveDataset" and "_num_parallel_calls" in fields:
-        interleave = getattr(stage._variant_tensor, INTERLEAVE_MARK, None) or stock_interleave(
+        interleave = getattr(stage._variant_tensor_attr, INTERLEAVE_MARK, None) or stock_interleave(
             stage._cycle_length, calls, stage._prefetch_input_elements, ops, visible_cpus
         )
     elif kind == "ParallelInterleaveDataset":  # What num_parallel_reads makes: a thread per open input.
@@ -136,9 +145,10 @@ def op_types(functions: Iterable[Any]) -> list[str]:
     """List the ops of traced functions and of all that they call."""
     types: list[str] = []
     for function in functions:
-        graph = function.graph.as_graph_def()
-        types.extend(node.op for node in graph.node)
-        types.extend(node.op for called in graph.library.function for node in called.node_def)
+        # Not as_graph_def(), which generator-leak has to treat as an export of the callbacks.
+        types.extend(op.type for op in function.graph.get_operations())
+        for called in function.graph._functions.values():
+            types.extend(node.op for node in called.definition.node_def)
     return types
 
 

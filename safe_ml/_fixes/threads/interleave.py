@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-import sys
 from typing import Any, Callable
 
 from tensorflow.core.framework import graph_pb2
@@ -15,6 +14,7 @@ from safe_ml._fixes.threads import demand
 from safe_ml._fixes.threads.ledger import LEDGER, is_ample
 from safe_ml._fixes.threads.sizes import Interleave, Room, fit_interleave
 
+_IGNORE_EXTERNAL_STATE = 1
 _PARALLEL_ONLY = ("buffer_output_elements", "prefetch_input_elements", "num_parallel_calls", "deterministic")
 
 
@@ -56,9 +56,8 @@ def rebuild_to_fit(dataset: Any, room: Room, visible_cpus: int) -> tuple[Any, in
     Return None if nothing shrinks or TensorFlow cannot copy it. The caller rules out datasets
     that hold resources, because the copy would get a snapshot of each.
     """
-    ignore = sys.modules["tensorflow"].data.experimental.ExternalStatePolicy.IGNORE
     try:
-        serialized = dataset._as_serialized_graph(external_state_policy=ignore)
+        serialized = gen_dataset_ops.dataset_to_graph_v2(dataset._variant_tensor, _IGNORE_EXTERNAL_STATE)
     except errors.OpError:  # Some sources have no graph, and no graph may exceed 2 GB.
         return None
     graph = graph_pb2.GraphDef.FromString(serialized.numpy())

@@ -30,6 +30,8 @@ def total(dataset):
 numbers = tf.data.Dataset.range(64)
 assert total(numbers.map(meeting(32), num_parallel_calls=32)) == 2016
 assert tf.function(total)(numbers.map(meeting(32), num_parallel_calls=32)) == 2016
+deep = tf.function(meeting(32))
+assert total(numbers.map(tf.function(lambda x: deep(x)), num_parallel_calls=32)) == 2016
 meet = meeting(8)
 shards = numbers.interleave(lambda k: tf.data.Dataset.from_tensors(k).map(meet), 8, num_parallel_calls=8)
 assert total(shards) == 2016
