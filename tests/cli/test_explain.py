@@ -17,10 +17,11 @@ CRASHES = {
     "s3-exit": "pure virtual method called\nterminate called without an active exception\n",
     "thread-budget": "F env.cc:74] Check failed: ret == 0 (11 vs. 0)Thread tf_Compute creation via "
     "pthread_create() failed.\n",
-    "iterator-handles": "NotFoundError: Resource localhost/_0_IteratorV2/N10tensorflow4data16IteratorResourceE "
-    "does not exist.\n",
+    "iterator-handles": "NotFoundError: Resource localhost/_0_IteratorV2/"
+    "N10tensorflow4data16IteratorResourceE does not exist.\n",
     "mxnet-loader": '  File "dataloader.py", line 56, in reduce_ndarray\n' + ERRNO_9,
-    "mxnet-import": "  File \"mxnet/numpy/utils.py\"\nAttributeError: module 'numpy' has no attribute 'bool'.\n",
+    "mxnet-import": '  File "mxnet/numpy/utils.py"\n'
+    "AttributeError: module 'numpy' has no attribute 'bool'.\n",
 }
 
 

@@ -22,9 +22,15 @@ def _risk(versions: Versions) -> str | None:
     if versions.get("mxnet", ()) < (1, 6):
         return None
     if (1, 24) <= versions.get("numpy", ()) < (2,):
-        return "import mxnet fails, because this NumPy has no np.bool"
+        return "importing MXNet fails, because this NumPy has no np.bool"
     if versions.get("python", ()) >= (3, 12):
-        return "import mxnet fails without setuptools, because this Python has no distutils"
+        return "importing MXNet fails without setuptools, because this Python has no distutils"
+    return None
+
+
+def _obstacle(versions: Versions) -> tuple[str, str] | None:
+    if "mxnet" in versions and versions.get("numpy", ()) >= (2,):
+        return "MXNet does not import beside NumPy 2.", "Run: pip install 'numpy<2'"
     return None
 
 
@@ -33,7 +39,7 @@ FIX = Fix(
     frameworks=["mxnet"],
     hooks=[During("mxnet", _apply)],
     cause="MXNet uses `np.bool`, which NumPy 1.24 removed, and `distutils`, which Python 3.12 removed.",
-    remedy="Supplies both while MXNet imports, then takes them away again.",
+    remedy="Supplies the missing names while MXNet imports, then takes them away again.",
     affected="MXNet 1.9.1 with NumPy 1.26, on Python 3.11 and 3.12",
     symptoms=[
         Symptom(
@@ -48,4 +54,5 @@ FIX = Fix(
         ),
     ],
     risk=_risk,
+    obstacle=_obstacle,
 )
