@@ -25,7 +25,7 @@ def fit():
     model = tf.keras.Sequential([tf.keras.Input((28, 28, 3)), *convolutions, *head])
     model.compile("adam", "sparse_categorical_crossentropy")
 
-    def count(*_):
+    def count(batch, logs):
         threads.append(os.stat("/proc/self/task").st_nlink - 2)
 
     counter = tf.keras.callbacks.LambdaCallback(on_train_batch_end=count, on_test_batch_end=count)

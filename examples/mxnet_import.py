@@ -1,4 +1,4 @@
-"""Import MXNet beside a current NumPy, and fit a line."""
+"""Imports MXNet beside a current NumPy, and fits a line."""
 
 import mxnet as mx
 import numpy as np

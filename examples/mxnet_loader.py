@@ -1,4 +1,4 @@
-"""Keep an epoch of batches from a DataLoader with workers, under a limit of 256 open files."""
+"""Keeps an epoch of batches from a DataLoader with workers, under a limit of 256 open files."""
 
 import resource
 

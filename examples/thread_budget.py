@@ -14,7 +14,7 @@ x = np.random.RandomState(0).rand(256, 64).astype("float32")
 data = tf.data.Dataset.from_tensor_slices((x, x)).batch(16).prefetch(tf.data.AUTOTUNE)
 threads = []
 count = tf.keras.callbacks.LambdaCallback(
-    on_train_batch_end=lambda *_: threads.append(len(os.listdir("/proc/self/task")))
+    on_train_batch_end=lambda batch, logs: threads.append(len(os.listdir("/proc/self/task")))
 )
 
 model = tf.keras.Sequential([tf.keras.Input((64,)), tf.keras.layers.Dense(64)])

@@ -21,11 +21,13 @@ def test_a_seeded_keras_fit_is_bit_for_bit_and_silent():
         data = data.apply(tf.data.experimental.assert_cardinality(128)).shuffle(64)
         data = data.map(lambda a, b: (a * 2, b), num_parallel_calls=-1).batch(16).prefetch(-1)
         layers = tf.keras.layers
-        model = tf.keras.Sequential([tf.keras.Input((8,)), layers.Dense(16), layers.Dropout(0.2), layers.Dense(8)])
+        stack = [tf.keras.Input((8,)), layers.Dense(16), layers.Dropout(0.2), layers.Dense(8)]
+        model = tf.keras.Sequential(stack)
         model.compile("adam", "mse")
         model.fit(data, validation_data=(x, x), epochs=3, verbose=0)
         model.fit(x, x, epochs=1, verbose=0)
-        print(hashlib.sha256(b"".join(w.tobytes() for w in model.get_weights())).hexdigest(), np.random.rand())
+        weights = b"".join(each.tobytes() for each in model.get_weights())
+        print(hashlib.sha256(weights).hexdigest(), np.random.rand())
         print("DONE")
     """
     # A task limit that leaves the arithmetic's pools alone, so that thread-budget is on as well.

@@ -51,7 +51,7 @@ def stage(fix, old_python):
 
 def outcome(command, variables):
     """Run a command. Return whether it ended well, and a summary of what it printed."""
-    env = dict(os.environ, TF_CPP_MIN_LOG_LEVEL="2", AWS_EC2_METADATA_DISABLED="true", **variables)
+    env = {**os.environ, "TF_CPP_MIN_LOG_LEVEL": "2", "AWS_EC2_METADATA_DISABLED": "true", **variables}
     # Files, because a pipe would stay open for as long as any orphaned worker lives.
     with tempfile.TemporaryFile() as out, tempfile.TemporaryFile() as err:
         child = subprocess.Popen(command, env=env, stdout=out, stderr=err, start_new_session=True)
@@ -63,7 +63,7 @@ def outcome(command, variables):
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(child.pid, signal.SIGKILL)
         printed, complaints = (lines_of(file) for file in (out, err))
-    errors = [line for line in complaints if ERROR_LINE.search(line)]
+    errors = [re.sub(r"^[\w.]+\.(?=\w+:)", "", line) for line in complaints if ERROR_LINE.search(line)]
     failed = status != 0 or any("Traceback" in line for line in complaints)
     last = (errors or complaints or printed) if failed else printed
     summary = re.sub(r"^.*?\] (?=Check failed)", "", last[-1]) if last else ""
