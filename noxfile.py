@@ -25,29 +25,44 @@ class Env(NamedTuple):
     """pytest's arguments in the matrix."""
 
 
-def only(*paths):
-    return " ".join(f"tests/{path}" for path in paths)
+def under_tests(names):
+    return " ".join(f"tests/{name}" for name in names.split())
 
 
 QUICK = " -m 'not slow'"
 MATRIX = {
-    # The README's test command runs the rest of this environment's tests.
+    # The README's test command runs this environment's other tests.
     "main": Env(
-        "3.11", "tensorflow-cpu==2.16.2 tensorflow-io==0.37.1 mxnet==1.9.1 numpy<2 ipython", "-m slow"
+        "3.11",
+        "tensorflow-cpu==2.16.2 tensorflow-io==0.37.1 mxnet==1.9.1 numpy<2 ipython",
+        under_tests("s3 strategies mxnet_fixes threads/test_thread_budget.py::test_s3_executor_fits")
+        + " -m slow",
     ),
     "tf1.15": Env(
-        "3.7", "tensorflow==1.15.5 protobuf<3.21", only("core", "strategies", "threads", "iterators")
+        "3.7",
+        "tensorflow==1.15.5 protobuf<3.21",
+        under_tests("core/test_ways_in.py strategies threads iterators keras_fixes"),
     ),
-    "tf2.5": Env("3.8", "tensorflow-cpu==2.5.3 protobuf<3.21", only("core", "strategies", "threads") + QUICK),
-    "tf2.9": Env("3.9", "tensorflow-cpu==2.9.3 numpy<2", only("core/test_ways_in.py", "strategies")),
-    "tf2.14": Env("3.10", "tensorflow-cpu==2.14.1 tensorflow-io==0.35.0 numpy<2", only("core", "s3") + QUICK),
+    "tf2.5": Env(
+        "3.8",
+        "tensorflow-cpu==2.5.3 protobuf<3.21",
+        under_tests("core strategies threads iterators keras_fixes") + QUICK,
+    ),
+    "tf2.9": Env("3.9", "tensorflow-cpu==2.9.3 numpy<2", under_tests("core/test_ways_in.py strategies")),
+    "tf2.14": Env(
+        "3.10", "tensorflow-cpu==2.14.1 tensorflow-io==0.35.0 numpy<2", under_tests("core s3") + QUICK
+    ),
     "tf2.15": Env(
-        "3.10", "tensorflow-cpu==2.15.0.post1", only("threads", "keras_fixes", "test_transparency.py")
+        "3.10", "tensorflow-cpu==2.15.0.post1", under_tests("threads keras_fixes test_transparency.py")
     ),
-    "tf2.18": Env("3.12", "tensorflow-cpu==2.18.1 tensorflow-io==0.37.1", only("s3", "keras_fixes") + QUICK),
+    "tf2.18": Env(
+        "3.12", "tensorflow-cpu==2.18.1 tensorflow-io==0.37.1", under_tests("s3 keras_fixes") + QUICK
+    ),
     "newest": Env("3.13", "tensorflow-cpu jax"),
-    "mxnet1.2": Env("3.7", "mxnet==1.2.0", only("core/test_ways_in.py", "mxnet_fixes")),
-    "mxnet-py3.12": Env("3.12", "mxnet", only("mxnet_fixes/test_import.py")),
+    "mxnet1.2": Env(
+        "3.7", "mxnet==1.2.0", under_tests("core/test_ways_in.py mxnet_fixes test_transparency.py")
+    ),
+    "mxnet-py3.12": Env("3.12", "mxnet", under_tests("mxnet_fixes/test_import.py")),
     "bare-py3.7": Env("3.7", ""),
     "bare": Env("3.13", ""),
 }
