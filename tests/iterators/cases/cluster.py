@@ -182,6 +182,8 @@ def closing_does_not_wait_for_a_dead_task():
         source, job = numbers(), training_job()
     with open_on_worker(job, 0):
         handle = job.start(source)
+        # First, because TensorFlow 1.15's own close waits for a dead task for ever.
+        job.raw.close()
         ps.kill()
     assert not logged, logged
     with tf.Graph().as_default(), v1.device("/job:worker/task:0"):
@@ -191,5 +193,6 @@ def closing_does_not_wait_for_a_dead_task():
         assert not exists(TARGETS[0], handle)
         for source in sources:
             job.start(source)
+        job.raw.close()
         worker.kill()
     same(["could not be released" in line for line in logged], [True, True])
