@@ -95,10 +95,11 @@ def test_patched_callables_keep_signature_and_docstring_and_pickle(imports):
             original = wrapper.__wrapped__
             assert inspect.signature(wrapper) == inspect.signature(original), original
             assert (wrapper.__doc__, wrapper.__qualname__) == (original.__doc__, original.__qualname__)
-        pickled = {{wrapper.__wrapped__: pickles(wrapper) for wrapper in wrappers}}
+        # Where two fixes wrap one function, only the outer wrapper can be reached by name.
+        pickled = {{wrapper.__qualname__ for wrapper in wrappers if pickles(wrapper)}}
         safe_ml.unpatch()
-        assert any(pickled.values())
-        assert not [original for original, did in pickled.items() if pickles(original) and not did]
+        originals = [wrapper.__wrapped__ for wrapper in wrappers]
+        assert pickled and pickled == {{each.__qualname__ for each in originals if pickles(each)}}
         print("DONE")
     """
     run(script, first=AUTOPATCH, env={"SAFE_ML_MAX_THREADS": 500}).assert_clean()

@@ -31,6 +31,7 @@ def test_swapped_tensorflow_is_tensorflow_at_any_depth():
             import safe_ml.tensorflow.no_such_thing
         except ModuleNotFoundError as error:
             print(error)
+        import safe_ml
         states = safe_ml.status()
         assert states["iterator-handles"].state == "applied" and states["mxnet-loader"].state == "disabled"
         assert not [fix for fix in states.values() if fix.state == "failed"]
