@@ -14,7 +14,8 @@ from safe_ml._fixes.tensorflow.iterators.survey import NAME_PREFIX
 
 PREEMPTIONS = (tf.errors.AbortedError, tf.errors.UnavailableError)
 
-_RELEASE_SECONDS = 5
+# After a recovery, a live task of TensorFlow 2.22 sometimes takes ten seconds to answer.
+_RELEASE_SECONDS = 15
 _IGNORE_EXTERNAL_STATE = 1
 
 
