@@ -51,6 +51,9 @@ class Patches:
         # getfullargspec, which TensorFlow relies on, does not follow __wrapped__.
         with contextlib.suppress(ValueError):  # Extension functions may have no signature.
             wrapper.__signature__ = signature(original)  # type: ignore[attr-defined]
+        if previous is _ABSENT and isinstance(owner, type):
+            # The method is inherited, and pickle finds a function by where it says that it lives.
+            wrapper.__module__, wrapper.__qualname__ = owner.__module__, f"{owner.__qualname__}.{name}"
         replacement = type(found)(wrapper) if is_descriptor else wrapper
 
         def retire() -> None:
