@@ -72,6 +72,7 @@ def test_code_that_needs_the_names_later_still_has_them():
         assert mx.np.full((2,), True).dtype == bool and mx.np.allclose(x, x)
         assert type(numpy.sum(x)) is mx.np.ndarray and mx.np.empty_like(x).shape == (4,)
         mx.test_utils.assert_almost_equal(x, x)
+        mx.npx.waitall()  # empty_like is a custom op, and MXNet hangs at exit if one is still pending.
         print("DONE")
         """,
         first=AUTOPATCH,
