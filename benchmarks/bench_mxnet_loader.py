@@ -25,7 +25,7 @@ def to_new_array(batch):
 
 # Name: a sample's shape, the most loop turns that it costs, batches per epoch, the consumer, and the target.
 WORKLOADS = {
-    "32x64 floats": ((64,), 0, 200, to_numpy, "4x or more"),
+    "32x64 floats": ((64,), 0, 600, to_numpy, "4x or more"),
     "32x3x224x224 floats": (IMAGE, 0, 20, to_numpy, "2x or more"),
     "32x3x224x224 floats, copied to a new NDArray": (IMAGE, 0, 20, to_new_array, ""),
     "32x64 floats, costly samples": ((64,), 50_000, 24, to_numpy, "1x or more"),

@@ -9,8 +9,13 @@ import time
 
 from harness import compare, measure, report
 
-# With no limit thread-budget stays out. A container's usual limit keeps it watching each iterator.
-CONDITIONS = {"no limit": {}, "a limit of 4,096 threads": {"SAFE_ML_MAX_THREADS": "4096"}}
+# With no limit thread-budget stays out. Under a distant limit it only watches the count of threads,
+# and under a near one it examines each pipeline.
+CONDITIONS = {
+    "no limit": {},
+    "a limit of 4,096 threads": {"SAFE_ML_MAX_THREADS": "4096"},
+    "a limit of 200 threads": {"SAFE_ML_MAX_THREADS": "200"},
+}
 
 
 def seconds(action):

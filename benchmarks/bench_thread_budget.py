@@ -51,7 +51,7 @@ def main():
             "the usual variables": on_big_host("stock", **BY_HAND),
             "stock": on_big_host("stock"),
         },
-        rounds=7,
+        rounds=5,
     )
     true = results.pop("true")
     print("128 simulated CPUs, 2 real ones, SLURM_CPUS_PER_TASK=2:")

@@ -42,6 +42,7 @@ class Job:
 
 def main(job: Job, end: socket.socket, lifeline: socket.socket) -> None:
     _reset_signals()
+    _stop_preempting()
     for each in (end, lifeline):
         channel.make_private(each)
     _die_with_peer(lifeline)
@@ -63,6 +64,13 @@ def _reset_signals() -> None:
     for crash in (signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE):
         signal.signal(crash, signal.SIG_DFL)
     faulthandler.enable(_STDERR, all_threads=False)
+
+
+def _stop_preempting() -> None:
+    """A worker keeps its share of the CPU, but on waking no longer evicts the parent that woke it."""
+    with contextlib.suppress(OSError):  # Some sandboxes refuse.
+        if os.sched_getscheduler(0) == os.SCHED_OTHER:
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def _die_with_peer(lifeline: socket.socket) -> None:

@@ -39,7 +39,8 @@ class BatchJob(Job):
 
     def request(self, indices: Any, batchify: Any, resend: bool, seeds: EpochSeeds, batch: int) -> bytes:
         """With `resend`, workers see changes to the batchify function's state, as stock's pool lets them."""
-        if type(indices) is list and all(type(index) is np.int64 for index in indices):
+        kinds = set(map(type, indices))
+        if kinds == {np.int64}:
             indices = np.array(indices, np.int64)  # A shuffled batch, ten times as quick to pickle so.
         pickled = None
         if batchify is not self._batchify or (resend and not is_default(batchify)):
@@ -48,7 +49,9 @@ class BatchJob(Job):
             except Exception:
                 if batchify is not self._batchify:  # Otherwise the workers have it already.
                     raise
-        return dumps((indices, pickled, tuple(seeds), batch), _FOR_REQUESTS)
+        request = indices, pickled, tuple(seeds), batch
+        # Setting up our own pickler takes longer than pickling plain numbers does.
+        return pickle.dumps(request) if kinds in ({int}, {np.int64}) else dumps(request, _FOR_REQUESTS)
 
     def before_start(self) -> None:
         mx.nd.waitall()  # An error that is still pending would abort the process during the fork.
