@@ -12,9 +12,6 @@ S3_STOCK = 25
 SMALLEST_FIT = 24
 # Threads that come and go outside any pool that we size.
 SPARE = 8
-# Inter-op threads block in py_function calls and iterators, so even one CPU needs several.
-# Many more than there are CPUs slow a fit, and each holds memory.
-_INTER_OP_WANTED = 3
 _OPENBLAS_MOST = 64
 
 
@@ -49,8 +46,8 @@ def pool_sizes(limits: Limits) -> PoolSizes:
     return PoolSizes(
         blas=part(cpus, 16),
         intra_op=part(cpus, 4),
-        # A single inter-op thread deadlocks.
-        inter_op=max(2, part(min(visible, max(cpus, _INTER_OP_WANTED)), 8, least=3)),
+        # A single inter-op thread deadlocks, and more than there are CPUs slow a fit.
+        inter_op=max(2, part(cpus, 8, least=3)),
         inter_op_with_data=max(2, part(visible, 3, least=4)),
         data=part(cpus, 10),
         # XLA starts about five pools of this size.
