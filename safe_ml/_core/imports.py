@@ -11,6 +11,11 @@ if TYPE_CHECKING:
     from typing import Any, Callable
 
 
+def is_being_imported(name: str) -> bool:
+    """Whether the module `name`, which must be in ``sys.modules``, is still executing."""
+    return bool(getattr(sys.modules[name].__spec__, "_initializing", False))
+
+
 def after_import(name: str, callback: Callable[[ModuleType], None]) -> None:
     """Call back once the module `name` has been executed to its end, at once if it has."""
     import wrapt

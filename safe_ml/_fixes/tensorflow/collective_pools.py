@@ -6,11 +6,12 @@ import atexit
 import functools
 import gc
 import inspect
-import sys
 import traceback
 import weakref
 from multiprocessing.pool import ThreadPool
 from typing import Any, Callable
+
+from safe_ml._core.imports import is_being_imported
 
 ALL_REDUCE = "_all_reduce_per_replica_values"
 
@@ -44,7 +45,7 @@ def construct_and_adopt(construct: Callable[..., None], reducer: Any, *args: Any
 
 
 def adopt_existing(reducer_class: type) -> None:
-    if getattr(sys.modules["tensorflow"].__spec__, "_initializing", False):
+    if is_being_imported("tensorflow"):
         return  # No strategy exists yet, and the search reads the whole heap.
     for candidate in gc.get_referrers(reducer_class):
         if issubclass(type(candidate), reducer_class):

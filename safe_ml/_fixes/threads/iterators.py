@@ -8,7 +8,6 @@ as they were.
 from __future__ import annotations
 
 import gc
-import sys
 import weakref
 from typing import TYPE_CHECKING, Any, Callable
 
@@ -18,6 +17,7 @@ from tensorflow.python.eager import context
 from tensorflow.python.framework import ops
 from tensorflow.python.ops import gen_dataset_ops, gen_experimental_dataset_ops
 
+from safe_ml._core.imports import is_being_imported
 from safe_ml._fixes.threads import datasets, demand, interleave
 from safe_ml._fixes.threads.ledger import LEDGER, is_ample
 
@@ -31,7 +31,7 @@ _telling_stages: weakref.WeakSet[Any] = weakref.WeakSet()
 
 def install(patches: Patches) -> None:
     patches.wrap(dataset_ops.DatasetV2, "__init__", _construct_and_track)
-    if not getattr(sys.modules["tensorflow"].__spec__, "_initializing", False):
+    if not is_being_imported("tensorflow"):
         for candidate in gc.get_objects():
             if dataset_ops.DatasetV2 in type(candidate).__mro__ and "_options_attr" in vars(candidate):
                 _track(candidate)
