@@ -26,43 +26,56 @@ class Env(NamedTuple):
 
 
 def under_tests(names):
-    return " ".join(f"tests/{name}" for name in names.split())
+    """Each name is under tests/ or tests/fixes/."""
+    return " ".join(
+        f"tests/{name}" if Path("tests", name.partition("::")[0]).exists() else f"tests/fixes/{name}"
+        for name in names.split()
+    )
 
 
+KERAS = "keras_workers keras_graph_leak generator_leak"
 QUICK = " -m 'not slow'"
 MATRIX = {
     # The README's test command runs this environment's other tests.
     "main": Env(
         "3.11",
         "tensorflow-cpu==2.16.2 tensorflow-io==0.37.1 mxnet==1.9.1 numpy<2 ipython",
-        under_tests("s3 strategies mxnet_fixes threads/test_thread_budget.py::test_s3_executor_fits")
+        under_tests(
+            "s3_exit strategy_pools mxnet_loader mxnet_import thread_budget/test_thread_budget.py::test_s3_executor_fits"
+        )
         + " -m slow",
     ),
     "tf1.15": Env(
         "3.7",
-        "tensorflow==1.15.5 protobuf<3.21",
-        under_tests("core/test_ways_in.py strategies threads iterators keras_fixes"),
+        "tensorflow==1.15.5 keras==2.2.4 protobuf<3.21",
+        under_tests(f"core/test_ways_in.py strategy_pools thread_budget iterator_handles {KERAS}"),
     ),
     "tf2.5": Env(
         "3.8",
         "tensorflow-cpu==2.5.3 protobuf<3.21",
-        under_tests("core strategies threads iterators keras_fixes") + QUICK,
+        under_tests(f"core strategy_pools thread_budget iterator_handles {KERAS}") + QUICK,
     ),
-    "tf2.9": Env("3.9", "tensorflow-cpu==2.9.3 numpy<2", under_tests("core/test_ways_in.py strategies")),
+    "tf2.9": Env("3.9", "tensorflow-cpu==2.9.3 numpy<2", under_tests("core/test_ways_in.py strategy_pools")),
     "tf2.14": Env(
-        "3.10", "tensorflow-cpu==2.14.1 tensorflow-io==0.35.0 numpy<2", under_tests("core s3") + QUICK
+        "3.10", "tensorflow-cpu==2.14.1 tensorflow-io==0.35.0 numpy<2", under_tests("core s3_exit") + QUICK
     ),
     "tf2.15": Env(
-        "3.10", "tensorflow-cpu==2.15.0.post1", under_tests("threads keras_fixes test_transparency.py")
+        "3.10",
+        "tensorflow-cpu==2.15.0.post1",
+        under_tests(f"thread_budget {KERAS} test_transparency.py"),
     ),
     "tf2.18": Env(
-        "3.12", "tensorflow-cpu==2.18.1 tensorflow-io==0.37.1", under_tests("s3 keras_fixes") + QUICK
+        "3.12",
+        "tensorflow-cpu==2.18.1 tensorflow-io==0.37.1",
+        under_tests(f"s3_exit {KERAS}") + QUICK,
     ),
     "newest": Env("3.13", "tensorflow-cpu jax"),
     "mxnet1.2": Env(
-        "3.7", "mxnet==1.2.0", under_tests("core/test_ways_in.py mxnet_fixes test_transparency.py")
+        "3.7",
+        "mxnet==1.2.0",
+        under_tests("core/test_ways_in.py mxnet_loader mxnet_import test_transparency.py"),
     ),
-    "mxnet-py3.12": Env("3.12", "mxnet", under_tests("mxnet_fixes/test_import.py")),
+    "mxnet-py3.12": Env("3.12", "mxnet", under_tests("mxnet_import")),
     "bare-py3.7": Env("3.7", ""),
     "bare": Env("3.13", ""),
 }

@@ -33,7 +33,7 @@ def time_tensorflow_import():
     """Clock our hooks and finders directly: their cost is below the noise between two imports."""
     stock_finders = list(sys.meta_path)
     import safe_ml.autopatch  # noqa: F401
-    from safe_ml._core.registry import _Site
+    from safe_ml._core.registry import _HookState
 
     spent, depth = 0.0, 0
 
@@ -49,7 +49,7 @@ def time_tensorflow_import():
 
         return call
 
-    _Site._apply = clocked(_Site._apply)
+    _HookState._apply = clocked(_HookState._apply)
     for finder in sys.meta_path:
         if finder not in stock_finders:
             finder.find_spec = clocked(finder.find_spec)

@@ -5,12 +5,13 @@ drift in the machine's speed falls on both. The figure is the median difference 
 """
 
 import json
-import socket
 import statistics
 import sys
 import time
 
 from harness import compare, measure, report
+
+from tools.ports import free_addresses
 
 STEP_MS = 1.0
 WARM_UP = 400
@@ -32,10 +33,7 @@ def milliseconds(call):
 
 
 def start_server(v1):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    return v1.train.Server({"worker": [f"127.0.0.1:{port}"]})
+    return v1.train.Server({"worker": free_addresses(1)})
 
 
 def time_case(tf, target, by_handle, recovered):

@@ -5,7 +5,6 @@ import os
 import resource
 import sys
 import time
-from pathlib import Path
 
 from harness import compare, measure, report
 
@@ -36,7 +35,6 @@ def fit():
 
 
 def main():
-    sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
     from tools.big_host import big_host
 
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])

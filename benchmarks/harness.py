@@ -5,6 +5,10 @@ import os
 import statistics
 import subprocess
 import sys
+from pathlib import Path
+
+# The benchmarks are run as scripts, and use the checkout's tools/.
+sys.path.append(str(Path(__file__).resolve().parent.parent))
 
 
 def measure(script, *args, prefix=(), env=None):

@@ -13,15 +13,15 @@ from safe_ml._control import patch_implicitly as _patch_implicitly
 from safe_ml._core.frameworks import require as _require
 
 if TYPE_CHECKING:
-    from safe_ml._fixes.mxnet.loader import SafeDataLoader as SafeDataLoader
-    from safe_ml._fixes.tensorflow.iterator_recovery import IteratorRecoveryHook as IteratorRecoveryHook
-    from safe_ml._fixes.tensorflow.iterator_recovery import shared_iterator as shared_iterator
-    from safe_ml._fixes.tensorflow.strategies import SafeMirroredStrategy as SafeMirroredStrategy
-    from safe_ml._fixes.tensorflow.strategies import (
+    from safe_ml._fixes.iterator_handles.api import IteratorRecoveryHook as IteratorRecoveryHook
+    from safe_ml._fixes.iterator_handles.api import shared_iterator as shared_iterator
+    from safe_ml._fixes.mxnet_loader.api import SafeDataLoader as SafeDataLoader
+    from safe_ml._fixes.s3_exit.api import guard_s3_exit as guard_s3_exit
+    from safe_ml._fixes.strategy_pools.api import SafeMirroredStrategy as SafeMirroredStrategy
+    from safe_ml._fixes.strategy_pools.api import (
         SafeMultiWorkerMirroredStrategy as SafeMultiWorkerMirroredStrategy,
     )
-    from safe_ml._fixes.tensorflow_io.s3_exit import guard_s3_exit as guard_s3_exit
-    from safe_ml._fixes.threads.datasets import limit_threads as limit_threads
+    from safe_ml._fixes.thread_budget.api import limit_threads as limit_threads
     from safe_ml._limits.budget import thread_budget as thread_budget
 
 __version__ = "0.1.0"
@@ -31,13 +31,13 @@ __all__ = ["patch", "status", "unpatch"]
 
 # Public name: the module that defines it, and the framework that it needs.
 _LAZY = {
-    "IteratorRecoveryHook": ("_fixes.tensorflow.iterator_recovery", "tensorflow"),
-    "SafeDataLoader": ("_fixes.mxnet.loader", "mxnet"),
-    "SafeMirroredStrategy": ("_fixes.tensorflow.strategies", "tensorflow"),
-    "SafeMultiWorkerMirroredStrategy": ("_fixes.tensorflow.strategies", "tensorflow"),
-    "guard_s3_exit": ("_fixes.tensorflow_io.s3_exit", None),
-    "limit_threads": ("_fixes.threads.datasets", "tensorflow"),
-    "shared_iterator": ("_fixes.tensorflow.iterator_recovery", "tensorflow"),
+    "IteratorRecoveryHook": ("_fixes.iterator_handles.api", "tensorflow"),
+    "SafeDataLoader": ("_fixes.mxnet_loader.api", "mxnet"),
+    "SafeMirroredStrategy": ("_fixes.strategy_pools.api", "tensorflow"),
+    "SafeMultiWorkerMirroredStrategy": ("_fixes.strategy_pools.api", "tensorflow"),
+    "guard_s3_exit": ("_fixes.s3_exit.api", None),
+    "limit_threads": ("_fixes.thread_budget.api", "tensorflow"),
+    "shared_iterator": ("_fixes.iterator_handles.api", "tensorflow"),
     "thread_budget": ("_limits.budget", None),
 }
 

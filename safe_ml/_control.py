@@ -1,15 +1,15 @@
-"""The process's one registry, and the public functions that drive it."""
+"""The public functions that turn fixes on and off."""
 
 from __future__ import annotations
 
 from typing import Iterable
 
 from safe_ml._core import settings
-from safe_ml._core.registry import FixStatus, Registry
+from safe_ml._core.registry import REGISTRY, FixStatus
 from safe_ml._fixes import FIXES
 
 _NAMES = [fix.name for fix in FIXES]
-_registry = Registry(FIXES)
+REGISTRY.add(*FIXES)
 # What patch(exclude=) named, which a later autopatch or swapped import must leave off.
 _excluded: set[str] = set()
 
@@ -33,8 +33,8 @@ def patch(
     _excluded.difference_update(names)
     _excluded.update(excluded)
     for name in excluded:
-        _registry.disable(name, "excluded by patch()")
-    _registry.enable([name for name in names if name not in excluded], strict=strict)
+        REGISTRY.disable(name, "excluded by patch()")
+    REGISTRY.enable([name for name in names if name not in excluded], strict=strict)
     return status()
 
 
@@ -42,7 +42,7 @@ def unpatch() -> None:
     """Undo every fix, and cancel those still waiting. Objects already repaired stay so."""
     _excluded.clear()
     for name in reversed(_NAMES):
-        _registry.disable(name, "undone by unpatch()")
+        REGISTRY.disable(name, "undone by unpatch()")
 
 
 def status() -> dict[str, FixStatus]:
@@ -50,18 +50,18 @@ def status() -> dict[str, FixStatus]:
 
     The states are "waiting", "applied", "not needed", "disabled" and "failed".
     """
-    return {name: _registry.status(name) for name in _NAMES}
+    return {name: REGISTRY.status(name) for name in _NAMES}
 
 
 def patch_implicitly(framework: str | None = None) -> None:
     """Turn on one framework's fixes, or all, except those that the user has turned off."""
     names = [fix.name for fix in FIXES if framework is None or framework in fix.frameworks]
-    _registry.enable([name for name in _allowed(names) if name not in _excluded], strict=False)
+    REGISTRY.enable([name for name in _allowed(names) if name not in _excluded], strict=False)
 
 
 def _allowed(names: list[str]) -> list[str]:
     disabled = settings.disabled_fixes(_NAMES)
     for name in disabled:
-        if not _registry.is_enabled(name):
-            _registry.disable(name, "named in SAFE_ML_DISABLE")
+        if not REGISTRY.is_enabled(name):
+            REGISTRY.disable(name, "named in SAFE_ML_DISABLE")
     return [name for name in names if name not in disabled]

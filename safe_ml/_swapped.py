@@ -11,15 +11,15 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 
 from safe_ml._control import patch_implicitly
-from safe_ml._core.frameworks import require
+from safe_ml._core import frameworks
 
 _PREFIX = "safe_ml."
 
 
 def become(alias: str) -> None:
     """Turn on a framework's fixes, import it, and put it in the place of the module `alias`."""
-    framework = alias[len(_PREFIX) :]
-    require(framework, alias)
+    framework = frameworks.behind(alias)
+    frameworks.require(framework, alias)
     patch_implicitly(framework)
     import_module(framework)
     sys.meta_path.insert(0, _AliasFinder(alias))
@@ -44,7 +44,7 @@ class _AliasFinder:
         assert placeholder.__spec__ is not None
         sys.modules[placeholder.__name__] = placeholder.__spec__.loader_state
         parent = placeholder.__name__.rpartition(".")[0]
-        sys.modules[parent] = _BindingShield(parent)  # type: ignore[assignment]
+        sys.modules[parent] = _ParentStandIn(parent)  # type: ignore[assignment]
 
 
 def _real_module(alias: str) -> ModuleType:
@@ -57,7 +57,7 @@ def _real_module(alias: str) -> ModuleType:
     return import_module(alias[len(_PREFIX) :])
 
 
-class _BindingShield:
+class _ParentStandIn:
     """Stands in for a parent module while Python binds a freshly imported child to it.
 
     That binding would land on the real module, where it could replace a function of the same
@@ -71,7 +71,7 @@ class _BindingShield:
     def __init__(self, alias: str) -> None:
         real = sys.modules[alias]
         object.__setattr__(self, "_alias", alias)
-        object.__setattr__(self, "_real", real._real if isinstance(real, _BindingShield) else real)
+        object.__setattr__(self, "_real", real._real if isinstance(real, _ParentStandIn) else real)
 
     def __getattr__(self, name: str) -> object:
         return getattr(self._real, name)

@@ -5,7 +5,7 @@ from hypothesis import HealthCheck, settings
 
 from tools.s3_server import find_moto, s3_server
 
-pytest.register_assert_rewrite("tests.support")
+pytest.register_assert_rewrite("tests.helpers", "tests.scenarios")
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=[HealthCheck.too_slow]

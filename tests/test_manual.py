@@ -5,7 +5,7 @@ import re
 import pytest
 
 from safe_ml._fixes import FIXES
-from tests.support import ROOT, needs, run
+from tests.helpers import ROOT, needs, run
 from tools.fault_table import table
 
 README = (ROOT / "README.md").read_text(encoding="utf-8")

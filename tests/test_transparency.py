@@ -1,10 +1,10 @@
-"""With every fix on, healthy programs give stock's results. The two-worker fit is in strategies/."""
+"""With every fix on, healthy programs give stock's results. The two-worker fit is with strategy-pools."""
 
 import os
 
 import pytest
 
-from tests.support import AUTOPATCH, needs, run
+from tests.helpers import AUTOPATCH, needs, run
 
 
 @needs("tensorflow", since=(2, 7))

@@ -3,11 +3,12 @@
 import contextlib
 import os
 import shutil
-import socket
 import subprocess
 import sys
 import time
 import urllib.request
+
+from tools.ports import free_ports
 
 
 def find_moto():
@@ -19,9 +20,7 @@ def find_moto():
 @contextlib.contextmanager
 def s3_server(moto):
     """Serve an empty s3://bucket, and yield the variables that point the AWS SDK at it."""
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+    (port,) = free_ports(1)
     variables = {
         # Without this the SDK asks the instance metadata address for a region.
         "AWS_EC2_METADATA_DISABLED": "true",

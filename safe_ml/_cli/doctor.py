@@ -6,11 +6,12 @@ import json
 import shutil
 from typing import Any, Iterator
 
-from safe_ml._cli.installed import as_numbers, installed_versions
+from safe_ml._cli.installed import installed_versions
 from safe_ml._cli.layout import HOW_TO_APPLY, paragraph, row
 from safe_ml._core import settings
+from safe_ml._core.versions import parse_version
 from safe_ml._fixes import FIXES
-from safe_ml._fixes.threads.sizes import stock_threads
+from safe_ml._fixes.thread_budget.sizes import stock_threads
 from safe_ml._limits import rlimits
 from safe_ml._limits.budget import thread_budget
 
@@ -28,7 +29,7 @@ def doctor(*, as_json: bool) -> int:
 
 def _examine() -> dict[str, Any]:
     installed = installed_versions()
-    versions = {name: as_numbers(version) for name, version in installed.items()}
+    versions = {name: parse_version(version) for name, version in installed.items()}
     disabled = settings.disabled_fixes([fix.name for fix in FIXES])
     budget = thread_budget()
     faults, unfixable = [], []

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from typing import Any, Callable, Mapping, Sequence
+from safe_ml._core.report import Reporter
 
-    from safe_ml._core.patches import Patches
+if TYPE_CHECKING:
+    from typing import Callable, Mapping, Sequence
 
     # Installed versions by import name, and Python's under "python".
     Versions = Mapping[str, tuple[int, ...]]
@@ -18,11 +18,20 @@ class NotNeeded(Exception):
 
 
 class Hook:
-    """One change that a fix makes. `apply` gets the trigger module and a record for its changes."""
+    """One change that a fix makes.
 
-    def __init__(self, module: str, apply: Callable[[Any, Patches], None]) -> None:
+    Args:
+        module: The module whose import triggers it.
+        target: The function that makes it, such as ``".patch:apply"``, relative to the fix's folder.
+            It gets the trigger module and a `Patches` that records its changes.
+        needs: The private names that it relies on, checked before it runs: ``"Class.method"`` in the
+            trigger module, or ``"other.module:name"``.
+    """
+
+    def __init__(self, module: str, target: str, needs: Sequence[str] = ()) -> None:
         self.module = module
-        self.apply = apply
+        self.target = target
+        self.needs = needs
 
 
 class After(Hook):
@@ -59,7 +68,7 @@ class Fix:
 
     Args:
         name: The public name.
-        frameworks: The swapped import paths that turn it on.
+        frameworks: Those whose swapped imports turn it on.
         hooks: Its changes. Undoing needs no code, because `Patches` records each one.
         cause: Why stock fails, in one sentence.
         remedy: What the fix does, in one sentence.
@@ -86,6 +95,8 @@ class Fix:
         check_settings: Callable[[], object] = lambda: None,
     ) -> None:
         self.name = name
+        self.package = "safe_ml._fixes." + name.replace("-", "_")
+        self.report = Reporter(name)
         self.frameworks = frameworks
         self.hooks = hooks
         self.cause = cause

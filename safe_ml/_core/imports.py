@@ -3,12 +3,51 @@
 from __future__ import annotations
 
 import sys
+from importlib import import_module
 from importlib.machinery import ModuleSpec
+from types import ModuleType
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from types import ModuleType
-    from typing import Any, Callable
+    from typing import Any, Callable, Iterable
+
+
+class MissingName(Exception):
+    """A framework lacks a private name that a fix relies on."""
+
+
+def resolve(target: str, package: str | None = None) -> Any:
+    """Import and return what ``"module:attribute.attribute"`` names. The module may be relative."""
+    module, _, path = target.partition(":")
+    return _attribute(import_module(module, package), path)
+
+
+def on_first_call(target: str, package: str) -> Callable[..., Any]:
+    """Return a stand-in for a function whose module cannot be imported yet."""
+    function = None
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        nonlocal function
+        function = function or resolve(target, package)
+        return function(*args, **kwargs)
+
+    return call
+
+
+def check_names(module: ModuleType, names: Iterable[str]) -> None:
+    """Raise MissingName unless each name exists: in `module`, or in the one named before a colon."""
+    for name in names:
+        try:
+            resolve(name) if ":" in name else _attribute(module, name)
+        except (AttributeError, ImportError) as error:
+            where = name.replace(":", ".") if ":" in name else f"{module.__name__}.{name}"
+            raise MissingName(f"this version has no {where}, so the fix stays out") from error
+
+
+def _attribute(owner: Any, path: str) -> Any:
+    for name in path.split("."):
+        owner = getattr(owner, name)
+    return owner
 
 
 def is_being_imported(name: str) -> bool:
@@ -85,23 +124,33 @@ class _BracketFinder:
             spec = find_spec(name)
         finally:
             self._searching = False
-        if spec is not None and hasattr(spec.loader, "exec_module"):
+        if spec is not None and spec.loader is not None:
             spec.loader = _BracketLoader(spec.loader, self)  # type: ignore[assignment]
         return spec
 
 
 class _BracketLoader:
+    """Has the methods of the loader that it wraps, and no others, since Python chooses by those."""
+
     def __init__(self, loader: Any, finder: _BracketFinder) -> None:
         self._loader = loader
         self._finder = finder
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._loader, name)
+        attribute = getattr(self._loader, name)
+        # When another library has hooked the module, wrapt 1.12 and 1.13 load it with load_module.
+        return {"exec_module": self._execute, "load_module": self._load}.get(name, attribute)
 
-    def exec_module(self, module: Any) -> None:
+    def _execute(self, module: Any) -> None:
         module.__loader__ = module.__spec__.loader = self._loader
+        self._bracket(module, lambda: self._loader.exec_module(module))
+
+    def _load(self, name: str) -> Any:
+        return self._bracket(ModuleType(name), lambda: self._loader.load_module(name))
+
+    def _bracket(self, module: ModuleType, load: Callable[[], Any]) -> Any:
         self._finder.begin(module)
         try:
-            self._loader.exec_module(module)
+            return load()
         finally:
             self._finder.end()

@@ -17,6 +17,10 @@ class Patches:
     def __init__(self) -> None:
         self._undo_steps: list[Callable[[], object]] = []
 
+    @property
+    def changed_anything(self) -> bool:
+        return bool(self._undo_steps)
+
     def on_undo(self, step: Callable[[], object]) -> None:
         self._undo_steps.append(step)
 

@@ -33,7 +33,7 @@ class FixStatus(NamedTuple):
         return f"{self.state} ({self.detail})" if self.detail else self.state
 
 
-class _Site:
+class _HookState:
     """One hook of one fix, and what has come of it."""
 
     def __init__(self, fix: Fix, hook: Hook) -> None:
@@ -45,13 +45,13 @@ class _Site:
         self._patches = Patches()
         # Import hooks cannot be removed, so one serves every later enable().
         self._listening = False
-        self._arming = False
+        self._enabling = False
         # Never waited for: its holder may be inside an import that the waiter has locked.
         self._applying = threading.Lock()
 
     def enable(self) -> None:
         """Apply the hook or wait for its module. An immediate failure is left to the caller to report."""
-        self.enabled = self._arming = True
+        self.enabled = self._enabling = True
         try:
             name = self.hook.module
             if isinstance(self.hook, After) or name not in sys.modules:
@@ -61,7 +61,7 @@ class _Site:
             else:
                 self._apply(sys.modules[name])
         finally:
-            self._arming = False
+            self._enabling = False
 
     def disable(self) -> None:
         self.enabled = False
@@ -87,7 +87,10 @@ class _Site:
         if not self.enabled or not self._applying.acquire(blocking=False):
             return
         try:
-            self.hook.apply(module, self._patches)
+            imports.check_names(module, self.hook.needs)
+            imports.resolve(self.hook.target, self.fix.package)(module, self._patches)
+            if not self._patches.changed_anything:
+                raise NotNeeded(f"nothing in {self.hook.module} had to be changed")
         except NotNeeded as reason:
             self._patches.undo()
             self.outcome = FixStatus(NOT_NEEDED, str(reason))
@@ -96,7 +99,7 @@ class _Site:
             self._patches.undo()
             self.error = error
             self.outcome = FixStatus(FAILED, f"{type(error).__name__}: {error}")
-            if not self._arming:
+            if not self._enabling:
                 report.warn(self.failure())
         else:
             self.outcome = FixStatus(APPLIED)
@@ -108,10 +111,19 @@ class _Site:
 
 
 class Registry:
-    def __init__(self, fixes: Sequence[Fix]) -> None:
-        self._fixes = {fix.name: fix for fix in fixes}
-        self._sites = {fix.name: [_Site(fix, hook) for hook in fix.hooks] for fix in fixes}
-        self._why_disabled = dict.fromkeys(self._sites, "not turned on")
+    def __init__(self) -> None:
+        self._fixes: dict[str, Fix] = {}
+        self._hooks: dict[str, list[_HookState]] = {}
+        self._why_disabled: dict[str, str] = {}
+
+    def add(self, *fixes: Fix) -> None:
+        for fix in fixes:
+            self._fixes[fix.name] = fix
+            self._hooks[fix.name] = [_HookState(fix, hook) for hook in fix.hooks]
+            self._why_disabled[fix.name] = "not turned on"
+
+    def enabled(self) -> list[str]:
+        return [name for name in self._fixes if self.is_enabled(name)]
 
     def is_enabled(self, name: str) -> bool:
         return name not in self._why_disabled
@@ -121,28 +133,34 @@ class Registry:
             self._fixes[name].check_settings()
         # pop() is atomic, so of two threads only one gets to enable a fix.
         for name in [name for name in names if self._why_disabled.pop(name, None)]:
-            for site in self._sites[name]:
-                site.enable()
-                if site.error and not strict:
-                    report.warn(site.failure())
+            for each in self._hooks[name]:
+                each.enable()
+                if each.error and not strict:
+                    report.warn(each.failure())
         if strict:
-            for site in (site for name in names for site in self._sites[name]):
-                if site.error:
-                    raise RuntimeError(f"safe_ml: {site.failure()}") from site.error
+            for each in (each for name in names for each in self._hooks[name]):
+                if each.error:
+                    raise RuntimeError(f"safe_ml: {each.failure()}") from each.error
 
     def disable(self, name: str, why: str) -> None:
         self._why_disabled[name] = why
-        for site in reversed(self._sites[name]):
-            site.disable()
+        for each in reversed(self._hooks[name]):
+            each.disable()
+        self._fixes[name].report.clear()
 
     def status(self, name: str) -> FixStatus:
         if not self.is_enabled(name):
             return FixStatus(DISABLED, self._why_disabled[name])
-        sites = self._sites[name]
-        outcomes = [site.outcome for site in sites if site.outcome]
+        hooks, reporter = self._hooks[name], self._fixes[name].report
+        if reporter.error:
+            return FixStatus(FAILED, str(reporter.error))
+        outcomes = [each.outcome for each in hooks if each.outcome]
         for state in (FAILED, APPLIED, NOT_NEEDED):
             for outcome in outcomes:
                 if outcome.state == state:
-                    return outcome
-        awaited = dict.fromkeys(site.hook.module.split(".")[0] for site in sites)
+                    return FixStatus(APPLIED, reporter.detail()) if state == APPLIED else outcome
+        awaited = dict.fromkeys(each.hook.module.split(".")[0] for each in hooks)
         return FixStatus(WAITING, "for " + " or ".join(awaited))
+
+
+REGISTRY = Registry()

@@ -1,21 +1,104 @@
-"""The two ways in which the library speaks. A healthy run uses neither."""
+"""How the library speaks. A healthy run prints nothing."""
 
 from __future__ import annotations
 
+import sys
 import warnings
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from types import TracebackType
+
+_INFO, _WARNING = 20, 30
+# What status() shows of one fix. A job that recovers all day must not collect a line for each time.
+_MOST_NOTES = 12
 
 
-def log(message: str) -> None:
-    """Record a recovery, as one line on the ``safe_ml`` logger."""
+def _log(level: int, message: str) -> None:
     import logging  # Costs several milliseconds, which a healthy run need not pay.
 
-    logging.getLogger("safe_ml").warning("safe_ml: %s", message)
+    logging.getLogger("safe_ml").log(level, "safe_ml: %s", message)
 
 
 def warn(message: str) -> None:
     """Tell the user about something that they have to mend."""
     try:
-        warnings.warn(f"safe_ml: {message}", RuntimeWarning, stacklevel=2)
+        warnings.warn(f"safe_ml: {message}", RuntimeWarning, stacklevel=3)
     except RuntimeWarning:
         # Under -W error the exception would break the import or call that the fix sits in.
-        log(message)
+        _log(_WARNING, message)
+
+
+class Reporter:
+    """Speaks for one fix, and keeps what it said for ``status()``.
+
+    It takes no lock, so finalizers and fork handlers may use it.
+    """
+
+    def __init__(self, fix_name: str) -> None:
+        self._fix_name = fix_name
+        self.clear()
+
+    def clear(self) -> None:
+        self.error: Exception | None = None
+        self.recoveries = 0
+        self._last_recovery = ""
+        self._notes: dict[str, str] = {}
+
+    def decided(self, message: str, *, subject: str = "") -> None:
+        """Log a choice at INFO, unless it repeats the last one. It replaces that `subject`'s older note."""
+        # Until something has imported logging, no handler can be listening.
+        if self._note(subject or message, message) and "logging" in sys.modules:
+            _log(_INFO, message)
+
+    def recovered(self, message: str) -> None:
+        """Log one line about a fault that the program has survived."""
+        self.recoveries += 1
+        self._last_recovery = message
+        _log(_WARNING, message)
+
+    def warn(self, message: str) -> None:
+        """Tell the user about something that they have to mend."""
+        self._note(message, message)
+        warn(message)
+
+    def failed(self, error: Exception) -> None:
+        """Record an error in the fix's own code. The first one gives a warning."""
+        if self.error is None:
+            # A copy, because the traceback's frames would keep the user's objects alive.
+            self.error = RuntimeError(f"{type(error).__name__}: {error}")
+            warn(f"the fix {self._fix_name} failed, and the program goes on without it: {self.error}")
+
+    def bookkeeping(self) -> _Bookkeeping:
+        """A ``with`` block for the fix's own work in a user's call. An error ends the block alone.
+
+        Never put the user's or the framework's call inside it.
+        """
+        return _Bookkeeping(self)
+
+    def detail(self) -> str:
+        notes = list(self._notes.values())
+        if self.recoveries:
+            count = "1 recovery" if self.recoveries == 1 else f"{self.recoveries} recoveries, the last"
+            notes.append(f"{count}: {self._last_recovery}")
+        return "; ".join(notes)
+
+    def _note(self, subject: str, message: str) -> bool:
+        if self._notes.get(subject) == message:
+            return False
+        if subject in self._notes or len(self._notes) < _MOST_NOTES:
+            self._notes[subject] = message
+        return True
+
+
+class _Bookkeeping:
+    def __init__(self, reporter: Reporter) -> None:
+        self._reporter = reporter
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, _: TracebackType | None) -> bool:
+        if isinstance(error, Exception):
+            self._reporter.failed(error)
+        return isinstance(error, Exception)

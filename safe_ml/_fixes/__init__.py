@@ -1,10 +1,16 @@
-"""The list of fixes. Every module named here loads with ``safe_ml``, so it must import little."""
+"""The list of fixes. Each folder's ``__init__.py`` loads with ``safe_ml``, so it must import little."""
 
-from safe_ml._fixes.keras import graph_leak, workers
-from safe_ml._fixes.mxnet import mxnet_import, mxnet_loader
-from safe_ml._fixes.tensorflow import generator_leak, iterator_handles, strategy_pools
-from safe_ml._fixes.tensorflow_io import s3_exit
-from safe_ml._fixes.threads import thread_budget
+from safe_ml._fixes import (
+    generator_leak,
+    iterator_handles,
+    keras_graph_leak,
+    keras_workers,
+    mxnet_import,
+    mxnet_loader,
+    s3_exit,
+    strategy_pools,
+    thread_budget,
+)
 
 FIXES = (
     strategy_pools.FIX,
@@ -13,7 +19,7 @@ FIXES = (
     iterator_handles.FIX,
     mxnet_loader.FIX,
     mxnet_import.FIX,
-    graph_leak.FIX,
+    keras_graph_leak.FIX,
     generator_leak.FIX,
-    workers.FIX,
+    keras_workers.FIX,
 )

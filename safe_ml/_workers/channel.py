@@ -10,11 +10,13 @@ import threading
 import weakref
 from typing import Iterator
 
+from safe_ml._core import forks
+
 _LENGTH = struct.Struct("Q")
 _DESCRIPTOR = struct.Struct("i")
 _FIRST_READ = 64 * 1024
 _private: weakref.WeakSet[socket.socket] = weakref.WeakSet()
-_bequest = threading.local()
+_for_child = threading.local()
 
 
 def private_pair() -> tuple[socket.socket, socket.socket]:
@@ -32,25 +34,25 @@ def make_private(end: socket.socket) -> None:
 
 
 @contextlib.contextmanager
-def bequeathing(*ends: socket.socket) -> Iterator[None]:
+def passing_to_child(*ends: socket.socket) -> Iterator[None]:
     """Let the child that this thread starts have these ends, and close them here afterwards."""
-    _bequest.ends = ends
+    _for_child.ends = ends
     try:
         yield
     finally:
-        _bequest.ends = ()
+        _for_child.ends = ()
         for end in ends:
             end.close()
 
 
 def _close_in_child() -> None:
     for end in list(_private):
-        if end not in getattr(_bequest, "ends", ()):
+        if end not in getattr(_for_child, "ends", ()):
             end.close()
-    _bequest.ends = ()
+    _for_child.ends = ()
 
 
-os.register_at_fork(after_in_child=_close_in_child)
+forks.in_forked_child(_close_in_child)
 
 
 def send(end: socket.socket, message: bytes, descriptor: int | None = None) -> None:

@@ -32,20 +32,20 @@ class Dispatcher:
     def __init__(self) -> None:
         self.workers: list[Worker] = []
         self.backlog: deque[weakref.ref[Task]] = deque()
-        self.obituaries: deque[str] = deque()
+        self.death_messages: deque[str] = deque()
         self.failure: BaseException | None = None
         self._idle: list[Worker] = []
         self._stopping = False
-        self._bell, self._ear = channel.private_pair()
+        self._wake_sender, self._wake_receiver = channel.private_pair()
         self._thread = threading.Thread(target=self._run, name="safe_ml-dispatcher", daemon=True)
 
     def start(self) -> None:
         self._thread.start()
 
-    def enlist(self, worker: Worker) -> None:
+    def add(self, worker: Worker) -> None:
         self.workers.append(worker)
         self._idle.append(worker)
-        self._ring()
+        self._wake()
 
     def submit(self, task: Task) -> None:
         # Sending from the caller's thread saves waking this one, which costs as much as a small task.
@@ -64,19 +64,19 @@ class Dispatcher:
                     raise
         self.backlog.append(weakref.ref(task))
         if self._idle:  # Otherwise a result will wake the thread.
-            self._ring()
+            self._wake()
 
-    def _ring(self) -> None:
-        with contextlib.suppress(OSError):  # It has been rung enough, or has stopped.
-            self._bell.send(b"!", socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
+    def _wake(self) -> None:
+        with contextlib.suppress(OSError):  # Enough wake-ups are pending, or the thread has stopped.
+            self._wake_sender.send(b"!", socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
 
     def stop(self) -> None:
         self._stopping = True
         for worker in list(self.workers):
             worker.hang_up()
-        self._ring()
+        self._wake()
         if self._thread.ident is None:
-            self._dismiss()
+            self._end_workers()
         elif self._thread is not threading.current_thread():
             self._thread.join()
 
@@ -88,7 +88,7 @@ class Dispatcher:
         except BaseException as error:
             self.failure = error
         finally:
-            self._dismiss()
+            self._end_workers()
 
     def _hand_out(self) -> None:
         while self.backlog:
@@ -113,22 +113,22 @@ class Dispatcher:
     def _collect(self) -> None:
         by_descriptor = {worker.end.fileno(): worker for worker in list(self.workers)}
         poller = select.poll()
-        for descriptor in (self._ear.fileno(), *by_descriptor):
+        for descriptor in (self._wake_receiver.fileno(), *by_descriptor):
             poller.register(descriptor, select.POLLIN)
         for descriptor, _ in poller.poll():
             if self._stopping:
                 return
             if descriptor in by_descriptor:
-                self._hear(by_descriptor[descriptor])
+                self._receive_from(by_descriptor[descriptor])
             else:
-                self._ear.recv(4096)
+                self._wake_receiver.recv(4096)
 
-    def _hear(self, worker: Worker) -> None:
+    def _receive_from(self, worker: Worker) -> None:
         try:
             outcome = worker.receive()
         except (EOFError, ConnectionError):
             if not self._stopping:
-                self._bury(worker)
+                self._handle_death(worker)
             return
         task = worker.task and worker.task()
         worker.task = None
@@ -136,26 +136,26 @@ class Dispatcher:
         if task:
             task.outcome.put(outcome)
 
-    def _bury(self, worker: Worker) -> None:
+    def _handle_death(self, worker: Worker) -> None:
         with contextlib.suppress(ValueError):
             self._idle.remove(worker)
         fate = worker.reap(_GRACE)
         self.workers.remove(worker)
         task = worker.task and worker.task()
         if not (worker.task and task and task.request is not None):
-            self.obituaries.append(f"{fate}; another takes its place")
+            self.death_messages.append(f"{fate}; another takes its place")
             return
         task.deaths += 1
         fate += f" while making {task.describe()}"
         if task.deaths < ATTEMPTS:
-            self.obituaries.append(f"{fate}; another takes its place and the work is redone")
+            self.death_messages.append(f"{fate}; another takes its place and the work is redone")
             self.backlog.appendleft(worker.task)
         else:
             task.outcome.put(
                 RuntimeError(f"{fate}; giving up, as each of {ATTEMPTS} attempts lost its worker")
             )
 
-    def _dismiss(self) -> None:
+    def _end_workers(self) -> None:
         workers, self.workers = self.workers, []
         self._idle.clear()
         for worker in workers:
@@ -164,5 +164,5 @@ class Dispatcher:
         for worker in workers:
             deadline = started + (_BUSY_GRACE if worker.task else _GRACE)
             worker.reap(max(0, deadline - time.monotonic()))
-        self._bell.close()
-        self._ear.close()
+        self._wake_sender.close()
+        self._wake_receiver.close()

@@ -62,7 +62,7 @@ class Block:
         # Not at exit, when arrays may still point here.
         weakref.finalize(self, _unmap, os.getpid(), self.address, self.size).atexit = False
 
-    def bequeath(self) -> None:
+    def keep_across_fork(self) -> None:
         """Let forked children read this block. It must then never be filled again."""
         self.inherited = True
         libc.madvise(self.address, self.size, _MADV_DOFORK)

@@ -9,7 +9,7 @@ import time
 from typing import Any, Callable
 
 # How soon a waiting caller notices a dead worker or a closed pool.
-_PATIENCE = 0.05
+_POLL_SECONDS = 0.05
 
 
 class Task:
@@ -51,11 +51,11 @@ class Pool:
         self.check_open()
         while True:
             try:
-                return task.outcome.get(timeout=_PATIENCE)
+                return task.outcome.get(timeout=_POLL_SECONDS)
             except queue.Empty:
                 pass
             self.check_open()
-            self._tend()
+            self._maintain()
             if task.deaths > deaths:  # Each attempt gets the whole time.
                 started, deaths = time.monotonic(), task.deaths
             elif timeout is not None and time.monotonic() - started > timeout:
@@ -65,7 +65,7 @@ class Pool:
                     "raise `timeout` if that is too short"
                 )
 
-    def _tend(self) -> None:
+    def _maintain(self) -> None:
         """Do the upkeep that has to happen on the caller's thread."""
 
     def _abandon(self, task: Task) -> None:

@@ -17,6 +17,7 @@ from collections import deque
 from functools import partial
 from typing import TYPE_CHECKING, Any, Sequence
 
+from safe_ml._core import forks
 from safe_ml._workers import channel, child
 from safe_ml._workers.errors import Relayed
 from safe_ml._workers.memory import Block, Parcel
@@ -36,7 +37,7 @@ def _reset_in_child() -> None:
     _starting = threading.RLock()
 
 
-os.register_at_fork(after_in_child=_reset_in_child)
+forks.in_forked_child(_reset_in_child)
 
 
 class Worker:
@@ -55,8 +56,8 @@ class Worker:
             self.process = multiprocessing.Process(
                 target=child.main, args=(job, far_end, far_lifeline), name=_Name(fixes), daemon=True
             )
-            with channel.bequeathing(far_end, far_lifeline):
-                _start_deaf(self.process)
+            with channel.passing_to_child(far_end, far_lifeline):
+                start_with_sigint_blocked(self.process)
 
     def send(self, request: bytes) -> None:
         unwanted: list[int] = []
@@ -122,7 +123,7 @@ def _describe(status: int | None) -> str:
     return f"was killed by {names.get(-status, 'a signal')} (signal {-status})"
 
 
-def _start_deaf(process: multiprocessing.Process) -> None:
+def start_with_sigint_blocked(process: multiprocessing.Process) -> None:
     """Keep Ctrl-C from a forked child until it has set its handlers. Unlike those, a mask works anywhere."""
     forking = multiprocessing.get_start_method() == "fork"
     before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT] if forking else [])

@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from tests.support import ROOT, run, run_command, version
+from tests.helpers import ROOT, run, run_command, version
 from tools.big_host import big_host, can_simulate
 
 DOCTOR = ["-m", "safe_ml", "doctor"]

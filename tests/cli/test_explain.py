@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from safe_ml._cli import explain, log_reader
-from tests.support import run_command
+from tests.helpers import run_command
 
 EXPLAIN = [sys.executable, "-m", "safe_ml", "explain"]
 ERRNO_9 = "OSError: [Errno 9] Bad file descriptor\n"

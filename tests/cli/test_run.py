@@ -6,7 +6,7 @@ import venv
 
 import pytest
 
-from tests.support import ROOT, environment, needs, run_command
+from tests.helpers import ROOT, environment, needs, run_command
 
 RUN = [sys.executable, "-m", "safe_ml", "run"]
 STATE = "import safe_ml; print(safe_ml.status()['s3-exit'].state)"

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.support import AUTOPATCH, run, version
+from tests.helpers import AUTOPATCH, run, version
 
 STATES = "import safe_ml; print(*(name for name, fix in safe_ml.status().items() if fix.state != 'disabled'))"
 

@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 
-from tests.support import run
+from tests.helpers import run
 
 TOY = '''
 def greet(name, *, end="!"):
@@ -29,13 +29,24 @@ def broken(toy, patches):
 def needless(toy, patches):
     raise NotNeeded("already fixed")
 
-registry = Registry([
-    fix("broken", After("toy", broken)),
-    fix("a", After("toy", prefixing("a "))),
-    fix("b", After("toy", prefixing("b "))),
-    fix("needless", After("toy", needless)),
-    fix("during", During("toy", lambda _, patches: patches.set(sys, "lent", 1))),
-])
+def lend(_, patches):
+    patches.set(sys, "lent", 1)
+
+def idle(toy, patches):
+    pass
+
+prefix_a, prefix_b = prefixing("a "), prefixing("b ")
+FIXES = [
+    fix("broken", After("toy", "__main__:broken")),
+    fix("a", After("toy", "__main__:prefix_a", ["greet.__doc__", "os:path"])),
+    fix("b", After("toy", "__main__:prefix_b")),
+    fix("needless", After("toy", "__main__:needless")),
+    fix("idle", After("toy", "__main__:idle")),
+    fix("unknown", After("toy", "__main__:prefix_b", ["greet", "_private"])),
+    fix("during", During("toy", "__main__:lend")),
+]
+registry = Registry()
+registry.add(*FIXES)
 
 def on(*names, strict=False):
     registry.enable(names, strict=strict)
@@ -153,3 +164,43 @@ def test_changes_made_for_an_import_end_with_it(check, ending):
         assert not hasattr(sys, "lent")
     """
     assert check(script, toy=f"import sys\nprint(sys.lent)\n{ending}").stdout == "1\n"
+
+
+@pytest.mark.parametrize("order", ["theirs ours", "ours theirs"])
+def test_a_before_hook_runs_beside_another_librarys_hook(check, order):
+    script = """
+        import wrapt
+        for whose in sys.argv[1:]:
+            on("during") if whose == "ours" else wrapt.register_post_import_hook(lambda _: print(2), "toy")
+        import toy
+        assert not hasattr(sys, "lent")
+    """
+    assert check(script, *order.split(), toy="import sys\nprint(sys.lent)").stdout == "1\n2\n"
+
+
+def test_a_hook_that_changes_nothing_is_not_applied(check):
+    check('on("idle")\nimport toy\nassert registry.status("idle").state == "not needed"')
+
+
+def test_a_fix_stays_out_if_a_name_that_it_needs_is_missing(check):
+    outcome = check("""
+        on("unknown")
+        import toy
+        assert toy.greet("x") == "x!"
+        print(registry.status("unknown"))
+    """)
+    assert outcome.stdout.startswith("failed") and "has no toy._private" in outcome.stdout
+
+
+def test_an_error_in_bookkeeping_spares_the_call_and_shows_in_status(check):
+    outcome = check("""
+        import toy
+        on("a")
+        for _ in range(2):
+            with FIXES[1].report.bookkeeping():
+                raise KeyError("lost")
+        assert registry.status("a") == ("failed", "KeyError: 'lost'")
+        off("a"), on("a")
+        assert registry.status("a").state == "applied"
+    """)
+    assert outcome.stderr.count("the fix a failed") == 1

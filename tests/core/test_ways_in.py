@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support import needs, run
+from tests.helpers import needs, run
 
 
 @needs("tensorflow")

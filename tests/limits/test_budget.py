@@ -4,7 +4,7 @@ import os
 import pytest
 
 from safe_ml._limits.rlimits import is_exempt
-from tests.support import run
+from tests.helpers import run
 from tools.big_host import big_host, can_simulate
 
 SHOW = "import json, safe_ml; print(json.dumps(safe_ml.thread_budget()._asdict()))"

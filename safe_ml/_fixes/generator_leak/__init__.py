@@ -1,0 +1,48 @@
+"""generator-leak: free a Python callback with the last thing that can call it."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from safe_ml._core.fix import After, Fix, Symptom
+
+if TYPE_CHECKING:
+    from safe_ml._core.fix import Versions
+
+
+def _risk(versions: Versions) -> str | None:
+    tensorflow = versions.get("tensorflow", ())
+    if tensorflow >= (2, 22):
+        return "eager py_function callables are never freed, and traced ones can be freed while in use"
+    if tensorflow >= (2,):
+        return "what a from_generator, py_function or numpy_function callable holds is never freed"
+    return None
+
+
+FIX = Fix(
+    "generator-leak",
+    frameworks=["tensorflow", "tensorflow_io"],
+    hooks=[
+        After(
+            "tensorflow.python.ops.script_ops",
+            ".patch:apply",
+            ["_internal_py_func", "_py_funcs._funcs", "FuncRegistry.insert"],
+        )
+    ],
+    cause="Every Python callback is stored on the process-wide default graph, with all that it holds.",
+    remedy="Ties each callback to the datasets, iterators and graphs that can call it.",
+    affected="TensorFlow 2.5 to 2.18; 2.22 leaks only on eager calls, and frees some callbacks too early",
+    symptoms=[
+        Symptom("Memory grows with each `from_generator` dataset, `py_function` or `numpy_function`"),
+        Symptom(
+            "`ValueError: Could not find callback with key=pyfunc_1 in the registry`",
+            r"Could not find callback with key=pyfunc_\d+ in the registry",
+        ),
+        Symptom(
+            "`Error occurred when finalizing GeneratorDataset iterator` ... "
+            "`Python interpreter state is not initialized`",
+            r"finalizing GeneratorDataset iterator: .*Python interpreter state is not initialized",
+        ),
+    ],
+    risk=_risk,
+)

@@ -1,0 +1,48 @@
+"""iterator-handles: keep iterators' string handles valid when a monitored session is recreated."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from safe_ml._core.fix import After, Fix, Symptom
+
+if TYPE_CHECKING:
+    from safe_ml._core.fix import Versions
+
+
+def _risk(versions: Versions) -> str | None:
+    if "tensorflow" in versions:
+        return "a MonitoredTrainingSession that recovers invalidates the iterator handles fetched before"
+    return None
+
+
+FIX = Fix(
+    "iterator-handles",
+    frameworks=["tensorflow", "tensorflow_io"],
+    hooks=[
+        After(
+            "tensorflow.python.training.monitored_session",
+            ".patch:apply",
+            [
+                "_MonitoredSession._CoordinatedSessionCreator",
+                "_MonitoredSession._close_internal",
+                "tensorflow.python.client.session:_FetchHandler",
+                "tensorflow.python.client.session:BaseSession._do_run",
+                "tensorflow.python.client.session:BaseSession._make_callable_from_options",
+                "tensorflow.python.framework.dtypes:np_resource",
+                "tensorflow.python.framework.ops:Operation._control_outputs",
+            ],
+        )
+    ],
+    cause="A monitored session silently replaces its session, and an unnamed iterator dies with the old one.",
+    remedy="Names the iterator so that it lives as long as its server, and otherwise initialises it again "
+    "and translates its old handle.",
+    affected="TensorFlow 1.15, and 2.5 to 2.22 through compat.v1",
+    symptoms=[
+        Symptom(
+            "`NotFoundError: Resource localhost/_0_IteratorV2/...IteratorResourceE does not exist`",
+            r"Resource \S*IteratorResource\S* does not exist",
+        )
+    ],
+    risk=_risk,
+)

@@ -1,0 +1,93 @@
+"""Ties a recovery to a monitored session, for the patch and the hook alike.
+
+This module loads in the middle of TensorFlow's own import, so it imports the rest on first use.
+"""
+
+from __future__ import annotations
+
+import functools
+import threading
+import weakref
+from typing import TYPE_CHECKING, Any, Callable
+
+from safe_ml._core.patches import Patches
+
+if TYPE_CHECKING:
+    from safe_ml._fixes.iterator_handles.recovery import Recovery
+
+CREATOR = "_CoordinatedSessionCreator"
+
+# Its `recovery` is the one for which this thread is creating a session.
+_creating = threading.local()
+
+
+class _WatchedCreator:
+    def __init__(self, creator: Any, recovery: Recovery) -> None:
+        self._creator = creator
+        self._recovery = recovery
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._creator, name)
+
+    def create_session(self) -> Any:
+        outer = getattr(_creating, "recovery", None)
+        _creating.recovery = self._recovery
+        session = None
+        patches = Patches()
+        saver = getattr(getattr(self._creator, "_scaffold", None), "saver", None)
+        if saver is not None and self._recovery.has_begun:
+            # The hook's only chance to meet the session before a checkpoint is restored into it.
+            patches.set(saver, "restore", functools.partial(_offer_and_restore, saver.restore))
+        try:
+            session = self._creator.create_session()
+        finally:
+            patches.undo()
+            _creating.recovery = outer
+            self._recovery.end_creation(session)
+        return session
+
+
+def protect(monitored: Any) -> None:
+    """Prepare a monitored session that has yet to create its first plain session."""
+    from safe_ml._fixes.iterator_handles.recovery import Recovery
+
+    if CREATOR in vars(monitored):
+        return
+    recovery = Recovery()
+    kind = type(monitored)
+    # A cycle would keep an abandoned session open until the next garbage collection.
+    this = weakref.ref(monitored)
+
+    def make_creator(session_creator: Any, *args: Any, **kwargs: Any) -> Any:
+        return getattr(kind, CREATOR)(_WatchedCreator(session_creator, recovery), *args, **kwargs)
+
+    def close(*args: Any, **kwargs: Any) -> None:
+        try:
+            kind._close_internal(this(), *args, **kwargs)
+        finally:
+            recovery.release()
+
+    setattr(monitored, CREATOR, make_creator)
+    monitored._close_internal = close
+
+
+def protect_and_construct(construct: Callable[..., None], monitored: Any, *args: Any, **kwargs: Any) -> None:
+    protect(monitored)
+    construct(monitored, *args, **kwargs)
+
+
+def construct_and_offer(construct: Callable[..., None], session: Any, *args: Any, **kwargs: Any) -> None:
+    """Catch a plain session before its creator restores a checkpoint or runs initialisers in it."""
+    construct(session, *args, **kwargs)
+    _offer(session)
+
+
+def _offer_and_restore(restore: Callable[..., Any], sess: Any, *args: Any, **kwargs: Any) -> Any:
+    _offer(sess)
+    return restore(sess, *args, **kwargs)
+
+
+def _offer(session: Any) -> None:
+    recovery = getattr(_creating, "recovery", None)
+    if recovery is not None:
+        recovery.offer(session)

@@ -1,0 +1,113 @@
+"""Hands a large array over without a copy, and keeps its memory until MXNet has let go of it."""
+
+from __future__ import annotations
+
+import ctypes
+import gc
+from typing import TYPE_CHECKING, Any
+
+from safe_ml._core import forks
+from safe_ml._fixes.mxnet_loader import arrays
+from safe_ml._fixes.mxnet_loader.arrays import LIB, Layout, mx
+from safe_ml._workers import packing
+from safe_ml._workers.memory import libc
+
+if TYPE_CHECKING:
+    from safe_ml._workers.memory import Parcel
+
+# A smaller array is cheap to copy, and a label that the user keeps must not pin a block of images.
+_SMALLEST_SHARED = 256 * 1024
+# Live batches of one loader that may skip the copy. Past that, keeping a batch costs no shared memory.
+_MOST_SHARED = 3
+_DLPACK_CODES = {"i": 0, "u": 1, "f": 2}
+_DLPACK_CPU = 1
+_SIGSET_SIZE = 128
+
+
+class _ManagedTensor(ctypes.Structure):
+    """DLPack's DLManagedTensor."""
+
+    _fields_ = (
+        ("data", ctypes.c_void_p),
+        ("device_type", ctypes.c_int),
+        ("device_id", ctypes.c_int),
+        ("ndim", ctypes.c_int),
+        ("type_code", ctypes.c_uint8),
+        ("bits", ctypes.c_uint8),
+        ("lanes", ctypes.c_uint16),
+        ("shape", ctypes.POINTER(ctypes.c_int64)),
+        ("strides", ctypes.c_void_p),
+        ("byte_offset", ctypes.c_uint64),
+        ("manager", ctypes.c_void_p),
+        ("deleter", ctypes.c_void_p),
+    )
+
+
+class _SharedTensor:
+    """MXNet calls a tensor's deleter once the array, its views and the work pending on them are gone.
+
+    It may do so on an engine thread, where a deleter in Python, as ``from_numpy`` has, waits for the
+    interpreter lock: a deadlock if the holder is forking, since a fork waits for the engine. So the
+    deleter is C's sigemptyset, which merely zeroes the start of the tensor. `_free_released`
+    looks for that.
+    """
+
+    def __init__(self, reader: BatchReader, parcel: Parcel) -> None:
+        self.reader = reader
+        self.parcel = parcel
+        # Not Python's memory, which is freed at exit while MXNet may yet write here.
+        memory = libc.calloc(1, _SIGSET_SIZE)
+        if not memory:
+            raise MemoryError
+        self.tensor = _ManagedTensor.from_address(memory)
+
+    def wrap(self, address: int, layout: Layout) -> Any:
+        tensor = self.tensor
+        shape = (ctypes.c_int64 * len(layout.shape))(*layout.shape)
+        tensor.data, tensor.device_type, tensor.ndim, tensor.shape = address, _DLPACK_CPU, len(shape), shape
+        tensor.type_code, tensor.bits = _DLPACK_CODES[layout.dtype.kind], 8 * layout.dtype.itemsize
+        tensor.lanes, tensor.deleter = 1, ctypes.cast(libc.sigemptyset, ctypes.c_void_p)
+        _shared_tensors[self] = True
+        handle = ctypes.c_void_p()
+        mx.base.check_call(LIB.MXNDArrayFromDLPack(ctypes.byref(tensor), ctypes.byref(handle)))
+        return layout.kind(handle)
+
+
+_shared_tensors: dict[_SharedTensor, bool] = {}
+
+
+def _free_released(*_: object) -> None:
+    for shared in _shared_tensors.copy():
+        # pop() is atomic, so of two threads only one frees the tensor.
+        if not shared.tensor.data and _shared_tensors.pop(shared, False):
+            libc.free(ctypes.addressof(shared.tensor))
+
+
+def _keep_across_fork() -> None:
+    """A child inherits the arrays that were not copied, and may read them long after the parent has."""
+    _free_released()
+    for shared in _shared_tensors.copy():
+        assert shared.parcel.block
+        shared.parcel.block.keep_across_fork()
+
+
+forks.before_fork(_keep_across_fork)
+
+
+class BatchReader:
+    """Opens the parcels of one loader."""
+
+    def open(self, parcel: Parcel) -> Any:
+        _free_released()
+        in_use = {shared.parcel for shared in _shared_tensors.copy() if shared.reader is self}
+        may_share = parcel.block and len(in_use) < _MOST_SHARED and hasattr(LIB, "MXNDArrayFromDLPack")
+
+        def rebuild(address: int, description: tuple[Any, ...]) -> Any:
+            layout = Layout.decode(description)
+            if not may_share or layout.size < _SMALLEST_SHARED or layout.dtype.kind not in _DLPACK_CODES:
+                return arrays.read(address, layout)
+            if _free_released not in gc.callbacks:  # The last arrays outlive their loader.
+                gc.callbacks.append(_free_released)
+            return _SharedTensor(self, parcel).wrap(address, layout)
+
+        return packing.unpack(parcel.structure, parcel.address, rebuild)

@@ -1,0 +1,21 @@
+"""The explicit way into s3-exit."""
+
+from __future__ import annotations
+
+import contextlib
+
+from safe_ml._core.fix import NotNeeded
+from safe_ml._core.frameworks import require
+from safe_ml._fixes.s3_exit.exit_guard import the_guard
+
+
+def guard_s3_exit() -> None:
+    """Make this process exit with its own status, even if it uses ``s3://`` paths.
+
+    Call it at any time. It imports tensorflow-io if need be, and `unpatch()` does not undo it.
+    """
+    require("tensorflow_io", "safe_ml.guard_s3_exit")
+    import tensorflow_io  # noqa: F401
+
+    with contextlib.suppress(NotNeeded):
+        the_guard().hold()

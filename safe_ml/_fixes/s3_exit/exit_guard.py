@@ -1,0 +1,89 @@
+"""Shuts the AWS SDK's logger down before C's exit handlers destroy it.
+
+The SDK's static logger is destroyed before its static metadata client, whose destructor logs.
+Exit handlers run newest first, so one registered after the plugin has loaded precedes both.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import sys
+
+from safe_ml._common import tensorflow_io_versions as compatibility
+from safe_ml._core.fix import NotNeeded
+from safe_ml._fixes.s3_exit import FIX, symbols
+
+_PLUGIN = "libtensorflow_io_plugins.so"
+_SHUT_DOWN_LOGGING = b"_ZN3Aws5Utils7Logging18ShutdownAWSLoggingEv"
+_GET_LOGGER = b"_ZN3Aws5Utils7Logging12GetLogSystemEv"
+
+
+class ExitGuard:
+    """One exit handler, shared by the patch and by explicit callers."""
+
+    def __init__(self, plugin: symbols.Code) -> None:
+        self._libc = ctypes.CDLL(None)
+        self._shut_down = symbols.function_address(plugin, _SHUT_DOWN_LOGGING)
+        self._plugin = plugin
+        # Its address tells our handler from everyone else's.
+        self._owner = ctypes.c_int()
+        self._holders = 0
+        self._registered = False
+
+    def hold(self) -> None:
+        self._holders += 1
+        if self._registered:
+            return
+        if self._shut_down:
+            self._at_exit(ctypes.c_void_p(self._shut_down))
+        else:
+            self._skip_older_destructors()
+        self._registered = True
+
+    def release(self) -> None:
+        self._holders -= 1
+        # C can withdraw a handler only by running it, which is safe while there is no logger.
+        if not self._holders and self._shut_down and not self._may_have_logger():
+            self._libc["__cxa_finalize"](ctypes.byref(self._owner))
+            self._registered = False
+
+    def _may_have_logger(self) -> bool:
+        address = symbols.function_address(self._plugin, _GET_LOGGER)
+        return not address or bool(ctypes.CFUNCTYPE(ctypes.c_void_p)(address)())
+
+    def _at_exit(self, function: object) -> None:
+        if self._libc["__cxa_atexit"](function, None, ctypes.byref(self._owner)):
+            raise OSError("the C library refused another exit handler")
+
+    def _skip_older_destructors(self) -> None:
+        # on_exit passes the program's own status to _exit, after fflush(NULL) has run.
+        if self._libc.on_exit(self._libc._exit, None):
+            raise OSError("the C library refused another exit handler")
+        self._at_exit(self._libc.fflush)
+        FIX.report.recovered(
+            f"{_PLUGIN} has no symbol table, so s3-exit will end this process before the native "
+            "destructors of the libraries loaded so far. SAFE_ML_DISABLE=s3-exit prevents that."
+        )
+
+
+def the_guard() -> ExitGuard:
+    """Return the guard of the loaded plugin, or raise NotNeeded."""
+    if sys.platform != "linux":
+        raise NotNeeded("not applicable outside Linux")
+    guard = _find_guard()
+    if isinstance(guard, str):
+        raise NotNeeded(guard)
+    return guard
+
+
+@functools.lru_cache(maxsize=None)
+def _find_guard() -> ExitGuard | str:
+    plugin = symbols.loaded_code(_PLUGIN)
+    if plugin:
+        return ExitGuard(plugin)
+    from tensorflow_io.python.ops.version_ops import version
+
+    problem = compatibility.cannot_load(version, sys.modules["tensorflow"].__version__)
+    FIX.report.warn(f"{problem} {compatibility.REMEDY}")
+    return problem

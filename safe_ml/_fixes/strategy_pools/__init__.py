@@ -1,0 +1,37 @@
+"""strategy-pools: close the thread pools that ``CollectiveAllReduce`` opens."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from safe_ml._core.fix import After, Fix, Symptom
+
+if TYPE_CHECKING:
+    from safe_ml._core.fix import Versions
+
+
+def _risk(versions: Versions) -> str | None:
+    tensorflow = versions.get("tensorflow", ())
+    if tensorflow >= (2, 10):
+        return "each failed eager all-reduce leaves a thread pool running"
+    if tensorflow >= (2, 5):
+        return "every mirrored strategy leaves a thread pool open, which can raise Errno 9 at exit"
+    return None
+
+
+FIX = Fix(
+    "strategy-pools",
+    frameworks=["tensorflow", "tensorflow_io"],
+    hooks=[After("tensorflow.python.distribute.cross_device_ops", ".patch:apply", ["CollectiveAllReduce"])],
+    cause="A distribution strategy opens a thread pool that nothing closes.",
+    remedy="Closes each pool with its strategy, after a failed all-reduce, or before Python exits.",
+    affected="TensorFlow 2.5 to 2.22",
+    symptoms=[
+        Symptom(
+            "`Exception ignored in: <function Pool.__del__` ... `OSError: [Errno 9] Bad file descriptor`",
+            r"OSError: \[Errno 9\] Bad file descriptor",
+            near=r"Pool\.__del__",
+        )
+    ],
+    risk=_risk,
+)

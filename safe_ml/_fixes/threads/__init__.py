@@ -1,1 +1,0 @@
-"""The thread budget, which spans TensorFlow, JAX and the numerical libraries."""

@@ -1,0 +1,78 @@
+from pathlib import Path
+
+import pytest
+
+from tests.helpers import needs, record_proof
+from tests.scenarios import play_once
+
+WORKERS = Path(__file__).parent / "cases" / "workers.py"
+pytestmark = needs("tensorflow")
+
+ERRORS = {
+    "batch_that_always_kills": "was killed by SIGKILL; all 3 workers that tried batch 7 have died",
+    "batch_that_always_terminates": "was killed by SIGTERM",
+    "batch_that_raises": "no such record",
+    "validation_batch_that_raises": "no such record",
+    "callback_that_raises": "OSError: disk",
+    "callback_that_raises_with_threads": "OSError: disk",
+    "interrupted_with_a_stuck_worker": "KeyboardInterrupt",
+}
+RECOVERIES = ("healthy_fit", "fit_with_a_kill", "predict_with_a_kill", "evaluate_with_a_kill")
+
+
+def stock():
+    return play_once(WORKERS, "healthy_fit", "callback_that_raises", "give_up_soon_after_a_kill", first="")
+
+
+def patched():
+    return play_once(WORKERS, *RECOVERIES, *ERRORS, "failure_inside_a_callback")
+
+
+def test_stock_hangs_and_the_fix_ends_with_stocks_weights():
+    assert "Timeout (0:00:04)" in stock().stderr
+    assert patched()["fit_with_a_kill"] == patched()["healthy_fit"] == stock()["healthy_fit"]
+    assert "was killed by SIGKILL; batch 7 is being made again" in patched().stderr
+    record_proof("keras-workers")
+
+
+def test_no_batch_is_skipped_or_moved():
+    assert patched()["predict_with_a_kill"] == list(range(12))
+    assert patched()["evaluate_with_a_kill"] == 0
+
+
+@needs("tensorflow", since=(2,))
+def test_stock_leaves_workers_after_an_error():
+    assert stock()["callback_that_raises"]["workers"] > 0
+
+
+@pytest.mark.parametrize("name", ERRORS)
+def test_the_error_names_its_cause_and_no_worker_outlives_it(name):
+    assert ERRORS[name] in patched()[name]["error"]
+    assert patched()[name]["workers"] == 0
+
+
+def test_a_failed_inner_call_leaves_the_outer_calls_workers_alone():
+    assert patched()["failure_inside_a_callback"] == [40, 0]
+
+
+def test_the_process_ends_cleanly_afterwards():
+    outcome = patched()
+    assert outcome.status == 0 and "Exception in thread" not in outcome.stderr, outcome
+    assert "Exception ignored" not in outcome.stderr, outcome
+
+
+@needs("tensorflow", before=(2, 16))
+@pytest.mark.slow
+def test_a_generators_lost_batch_is_an_error():
+    outcome = play_once(WORKERS, "generator_with_a_kill")["generator_with_a_kill"]
+    assert "SIGKILL, and its place in the generator is lost" in outcome["error"]
+    assert outcome["workers"] == 0
+
+
+@needs("jax")
+@needs("keras", since=(3,))
+@pytest.mark.slow
+def test_the_jax_backend_is_covered_too():
+    outcomes = play_once(WORKERS, "predict_with_a_kill", "callback_that_raises", KERAS_BACKEND="jax")
+    assert outcomes["predict_with_a_kill"] == list(range(12))
+    assert outcomes["callback_that_raises"] == {"error": "OSError: disk", "workers": 0}

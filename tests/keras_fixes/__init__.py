@@ -1,1 +1,0 @@
-"""Tests of keras-graph-leak, generator-leak and keras-workers."""
