@@ -10,10 +10,11 @@ import pickle
 import select
 import signal
 import socket
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Sequence
 
 from safe_ml._workers import channel, memory
 from safe_ml._workers.errors import Relayed
+from safe_ml._workers.messages import Reply, Request
 
 if TYPE_CHECKING:
     from safe_ml._workers.packing import Package
@@ -26,6 +27,11 @@ _STDERR = 2
 
 class Job:
     """What the workers of a pool do. It must pickle, unless they are forked."""
+
+    start_method: str | None = None
+    """multiprocessing's default, if None."""
+    fixes: Sequence[str] = ()
+    """What a worker in a fresh interpreter turns on before it imports the main module."""
 
     def before_start(self) -> None:
         """Runs in the parent, before each worker starts."""
@@ -89,25 +95,26 @@ def _die_with_peer(lifeline: socket.socket) -> None:
 
 
 def _answer(job: Job, end: socket.socket, blocks: dict[int, memory.Block]) -> None:
-    request, slot, unwanted = pickle.loads(channel.receive(end)[0])
+    payload, slot, unwanted = Request(*pickle.loads(channel.receive(end)[0]))
     for each in unwanted:
         blocks.pop(each, None)
     descriptor = None
-    reply: Any
     try:
-        package = job.run(request)
+        package = job.run(payload)
         if package.size >= _SMALLEST_SHARED and not _fits(package.size, blocks.get(slot)):
             descriptor = _renew(blocks, slot, package.size)
         if package.size >= _SMALLEST_SHARED and slot in blocks:
             package.write(blocks[slot].address)
-            reply = package.structure, None
+            reply = Reply(package.structure)
         else:
             inline = bytearray(package.size)
             package.write(memory.address_of(inline))
-            reply = package.structure, inline
+            reply = Reply(package.structure, inline)
     except BaseException as error:
-        reply = Relayed(error)
-    channel.send(end, pickle.dumps((reply, descriptor is not None), pickle.HIGHEST_PROTOCOL), descriptor)
+        reply = Reply(error=Relayed(error))
+    if descriptor is not None:
+        reply = reply._replace(has_new_block=True)
+    channel.send(end, pickle.dumps(tuple(reply), pickle.HIGHEST_PROTOCOL), descriptor)
     if descriptor is not None:
         os.close(descriptor)
 

@@ -14,10 +14,8 @@ from typing import TYPE_CHECKING
 from safe_ml._workers import channel
 
 if TYPE_CHECKING:
-    from safe_ml._workers.tasks import Task
-    from safe_ml._workers.worker import Worker
+    from safe_ml._workers.worker import ProcessTask, Worker
 
-ATTEMPTS = 3
 # How long a worker that is idle, or dying, gets to flush its output and exit by itself.
 _GRACE = 0.5
 # Enough for most tasks to end, and so to release any lock or file that they hold.
@@ -31,11 +29,12 @@ class Dispatcher:
 
     def __init__(self) -> None:
         self.workers: list[Worker] = []
-        self.backlog: deque[weakref.ref[Task]] = deque()
+        self.backlog: deque[weakref.ref[ProcessTask]] = deque()
         self.death_messages: deque[str] = deque()
         self.failure: BaseException | None = None
         self._idle: list[Worker] = []
-        self._stopping = False
+        self.stopping = False
+        self._draining = False
         self._wake_sender, self._wake_receiver = channel.private_pair()
         self._thread = threading.Thread(target=self._run, name="safe_ml-dispatcher", daemon=True)
 
@@ -47,21 +46,23 @@ class Dispatcher:
         self._idle.append(worker)
         self._wake()
 
-    def submit(self, task: Task) -> None:
+    def submit(self, task: ProcessTask) -> None:
         # Sending from the caller's thread saves waking this one, which costs as much as a small task.
         worker = None if self.backlog or len(task.request) > _NEVER_BLOCKS else self._claim()
         if worker:
             try:
-                worker.task = weakref.ref(task)
-                worker.send(task.request)
+                worker.send(task)
                 return
             except BaseException as error:
-                # It is dead, or was interrupted and may or may not have the task.
-                worker.task = None
-                worker.hang_up()
-                if not isinstance(error, OSError):
+                # It is dead, or was interrupted and may or may not have the task. The dispatcher's
+                # thread may be handling that death too, and whoever takes the task requeues it.
+                if worker.take_task():
                     self.backlog.append(weakref.ref(task))
+                worker.hang_up()
+                self._wake()
+                if not isinstance(error, OSError):
                     raise
+                return
         self.backlog.append(weakref.ref(task))
         if self._idle:  # Otherwise a result will wake the thread.
             self._wake()
@@ -70,8 +71,17 @@ class Dispatcher:
         with contextlib.suppress(OSError):  # Enough wake-ups are pending, or the thread has stopped.
             self._wake_sender.send(b"!", socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
 
+    def drain(self) -> None:
+        self._draining = True
+        self._wake()
+
+    def join(self, seconds: float) -> bool:
+        """Wait for the thread to end, and return whether it has."""
+        self._thread.join(seconds)
+        return not self._thread.is_alive()
+
     def stop(self) -> None:
-        self._stopping = True
+        self.stopping = True
         for worker in list(self.workers):
             worker.hang_up()
         self._wake()
@@ -82,12 +92,15 @@ class Dispatcher:
 
     def _run(self) -> None:
         try:
-            while not self._stopping:
+            while not self.stopping:
                 self._hand_out()
+                if self._draining and not self.backlog and not any(each.is_busy for each in self.workers):
+                    break
                 self._collect()
         except BaseException as error:
             self.failure = error
         finally:
+            self.stopping = True
             self._end_workers()
 
     def _hand_out(self) -> None:
@@ -95,14 +108,12 @@ class Dispatcher:
             worker = self._claim()
             if worker is None:
                 return
-            reference = self.backlog.popleft()
-            request = getattr(reference(), "request", None)
-            if request is None:
+            task = self.backlog.popleft()()
+            if task is None or task.abandoned:
                 self._idle.append(worker)
             else:
-                worker.task = reference
                 with contextlib.suppress(ConnectionError):  # Collecting will find it dead.
-                    worker.send(request)
+                    worker.send(task)
 
     def _claim(self) -> Worker | None:
         try:
@@ -116,7 +127,7 @@ class Dispatcher:
         for descriptor in (self._wake_receiver.fileno(), *by_descriptor):
             poller.register(descriptor, select.POLLIN)
         for descriptor, _ in poller.poll():
-            if self._stopping:
+            if self.stopping:
                 return
             if descriptor in by_descriptor:
                 self._receive_from(by_descriptor[descriptor])
@@ -127,11 +138,10 @@ class Dispatcher:
         try:
             outcome = worker.receive()
         except (EOFError, ConnectionError):
-            if not self._stopping:
+            if not self.stopping:
                 self._handle_death(worker)
             return
-        task = worker.task and worker.task()
-        worker.task = None
+        task = worker.take_task()
         self._idle.append(worker)
         if task:
             task.outcome.put(outcome)
@@ -141,19 +151,20 @@ class Dispatcher:
             self._idle.remove(worker)
         fate = worker.reap(_GRACE)
         self.workers.remove(worker)
-        task = worker.task and worker.task()
-        if not (worker.task and task and task.request is not None):
+        task = worker.take_task()
+        if task is None or task.abandoned:
             self.death_messages.append(f"{fate}; another takes its place")
             return
         task.deaths += 1
         fate += f" while making {task.describe()}"
-        if task.deaths < ATTEMPTS:
+        if task.deaths < task.attempts:
             self.death_messages.append(f"{fate}; another takes its place and the work is redone")
-            self.backlog.appendleft(worker.task)
+            self.backlog.appendleft(weakref.ref(task))
+        elif task.attempts == 1:
+            task.outcome.put(RuntimeError(f"{fate}, which cannot be made again"))
         else:
-            task.outcome.put(
-                RuntimeError(f"{fate}; giving up, as each of {ATTEMPTS} attempts lost its worker")
-            )
+            why = f"giving up, as each of {task.attempts} attempts lost its worker"
+            task.outcome.put(RuntimeError(f"{fate}; {why}"))
 
     def _end_workers(self) -> None:
         workers, self.workers = self.workers, []
@@ -162,7 +173,7 @@ class Dispatcher:
             worker.hang_up()
         started = time.monotonic()
         for worker in workers:
-            deadline = started + (_BUSY_GRACE if worker.task else _GRACE)
+            deadline = started + (_BUSY_GRACE if worker.is_busy else _GRACE)
             worker.reap(max(0, deadline - time.monotonic()))
         self._wake_sender.close()
         self._wake_receiver.close()

@@ -89,7 +89,7 @@ def _unmap(owner: int, address: int, size: int) -> None:
         libc.munmap(address, size)
 
 
-def address_of(buffer: bytearray) -> int:
+def address_of(buffer: bytearray | memoryview) -> int:
     return ctypes.addressof(ctypes.c_char.from_buffer(buffer)) if buffer else 0
 
 

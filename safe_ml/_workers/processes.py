@@ -3,36 +3,34 @@
 from __future__ import annotations
 
 import threading
-import weakref
 from multiprocessing.util import Finalize
-from typing import TYPE_CHECKING, Any, Callable, Sequence
+from typing import TYPE_CHECKING, Callable
 
 from safe_ml._workers.dispatcher import Dispatcher
-from safe_ml._workers.errors import Relayed
-from safe_ml._workers.tasks import Pool, Task
+from safe_ml._workers.memory import Parcel
+from safe_ml._workers.tasks import POLL_SECONDS, Pool
 from safe_ml._workers.worker import Worker
 
 if TYPE_CHECKING:
     from safe_ml._workers.child import Job
+    from safe_ml._workers.worker import ProcessTask
 
 
-class ProcessPool(Pool):
-    """Gives each task's request, which is bytes, to `job` in a worker. The outcome is a `Parcel`.
+class ProcessPool(Pool[bytes, Parcel]):
+    """Gives each task's request to `job` in a worker.
 
     Args:
         depth: How many tasks are usually outstanding, which bounds the memory kept for reuse.
-        on_death: Told, on the caller's thread, of each death that the pool makes good.
-        fixes: What a worker in a fresh interpreter turns on before it imports the main module.
+        on_death: Told, on a caller's thread, of each death that the pool makes good.
     """
 
-    def __init__(
-        self, count: int, job: Job, depth: int, on_death: Callable[[str], object], fixes: Sequence[str] = ()
-    ) -> None:
+    def __init__(self, count: int, job: Job, depth: int, on_death: Callable[[str], object]) -> None:
         super().__init__()
         self._count = count
+        self._job = job
+        self._spare_slots = depth // count + 1
         self._on_death = on_death
-        self._worker_arguments = (job, fixes, depth // count + 1)
-        self._maintaining = threading.Lock()
+        self._lock = threading.Lock()
         # It never refers to the job, so a job that refers to this pool's owner can still be collected.
         self._dispatcher = Dispatcher()
         # Unlike weakref.finalize, this runs before multiprocessing's own clean-up, and in its children.
@@ -44,16 +42,29 @@ class ProcessPool(Pool):
             self.close()
             raise
 
-    def submit(self, task: Task) -> None:
+    def submit(self, task: ProcessTask) -> None:
         self.check_open()
         self._dispatcher.submit(task)
 
-    def wait(self, task: Task, timeout: float | None) -> Any:
-        self.check_open()
-        self._start_workers()
-        outcome = super().wait(task, timeout)
-        self._log_deaths()
-        return outcome.rebuild() if isinstance(outcome, Relayed) else outcome
+    def poll(self, task: ProcessTask, seconds: float = POLL_SECONDS) -> Parcel | BaseException:
+        # Only for waiting work, or workers that die as they start would be replaced for ever.
+        if self._dispatcher.backlog and len(self._dispatcher.workers) < self._count:
+            self.check_open()
+            self._start_workers()
+        try:
+            return super().poll(task, seconds)
+        finally:
+            self._report_deaths()
+
+    def drain(self) -> None:
+        """Let the workers end once the tasks submitted so far are done. Submit no more."""
+        self._dispatcher.drain()
+
+    def join(self) -> None:
+        """Wait until a drained or closed pool's workers have gone."""
+        while not self._dispatcher.join(POLL_SECONDS):
+            if self._dispatcher.backlog:
+                self._start_workers()
 
     def close(self) -> None:
         super().close()
@@ -66,29 +77,22 @@ class ProcessPool(Pool):
         if not self._stop.still_active():
             raise RuntimeError("the workers have been stopped, because Python is exiting")
 
-    def _maintain(self) -> None:
-        self._log_deaths()
-        # Only for waiting work, or workers that die as they start would be replaced for ever.
-        if self._dispatcher.backlog:
-            self._start_workers()
-
-    def _log_deaths(self) -> None:
-        with self._maintaining:
+    def _report_deaths(self) -> None:
+        with self._lock:
             while self._dispatcher.death_messages:
                 self._on_death(self._dispatcher.death_messages.popleft())
 
     def _start_workers(self) -> None:
         # A fork from the dispatcher's thread could catch the caller in the middle of a native library.
-        with self._maintaining:
-            for _ in range(self._count - len(self._dispatcher.workers)):
-                worker = Worker(*self._worker_arguments)
+        with self._lock:
+            while len(self._dispatcher.workers) < self._count and not self._dispatcher.stopping:
+                worker = Worker(self._job, self._spare_slots)
                 self._dispatcher.add(worker)
-                if self._closed:  # By another thread, which may have missed this worker.
+                if self._dispatcher.stopping:  # Another thread has stopped it, and may have missed this one.
                     worker.reap(0)
-                    return
 
-    def _abandon(self, task: Task) -> None:
-        task.request = None
+    def _abandon(self, task: ProcessTask) -> None:
+        task.abandoned = True
         for worker in list(self._dispatcher.workers):
-            if worker.task == weakref.ref(task):
+            if worker.is_doing(task):
                 worker.process.kill()

@@ -6,56 +6,77 @@ import multiprocessing
 import os
 import queue
 import time
-from typing import Any, Callable
+from typing import Callable, Generic, TypeVar
+
+from safe_ml._workers.errors import Relayed
+
+Work = TypeVar("Work")
+Result = TypeVar("Result")
 
 # How soon a waiting caller notices a dead worker or a closed pool.
-_POLL_SECONDS = 0.05
+POLL_SECONDS = 0.05
+# Enough to tell a worker that was unlucky from a task that kills whichever worker takes it.
+_ATTEMPTS = 3
 
 
-class Task:
-    """Pools refer to a task weakly, so dropping it cancels it and frees its result."""
+class Task(Generic[Work, Result]):
+    """Pools refer to a task weakly, so dropping it cancels it and frees its result.
 
-    def __init__(self, request: Any, describe: Callable[[], str]) -> None:
+    Args:
+        describe: Names it in a message, as the object of "making".
+        repeatable: Whether it may be given to another worker if its own dies.
+    """
+
+    def __init__(self, request: Work, describe: Callable[[], str], repeatable: bool = True) -> None:
         self.request = request
         self.describe = describe
+        self.attempts = _ATTEMPTS if repeatable else 1
         self.deaths = 0
+        self.abandoned = False
         # Needs no lock that a signal handler or a finalizer could find held.
-        self.outcome: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self.outcome: queue.SimpleQueue[Result | BaseException | Relayed] = queue.SimpleQueue()
 
 
-class Pool:
-    """Runs tasks until it is closed or collected. An outcome that is an exception is raised."""
+class Pool(Generic[Work, Result]):
+    """Runs tasks until it is closed or collected. A task's outcome is its result or its exception."""
 
     def __init__(self) -> None:
         self._owner = os.getpid()
-        self._closed = False
+        self.closed = False
 
     def is_inherited(self) -> bool:
         return os.getpid() != self._owner
 
-    def submit(self, task: Task) -> None:
+    def submit(self, task: Task[Work, Result]) -> None:
         raise NotImplementedError
 
     def close(self) -> None:
-        self._closed = True
+        self.closed = True
 
     def check_open(self) -> None:
         if self.is_inherited():
             raise RuntimeError("these workers belong to the process from which this one was forked")
-        if self._closed:
+        if self.closed:
             raise RuntimeError("the workers have been closed")
 
-    def wait(self, task: Task, timeout: float | None) -> Any:
-        """Return the task's outcome, which is an exception if it failed or ran out of time."""
+    def poll(self, task: Task[Work, Result], seconds: float = POLL_SECONDS) -> Result | BaseException:
+        """Take the task's outcome, or raise ``queue.Empty`` if it does not come in time."""
+        try:
+            outcome = task.outcome.get(timeout=min(seconds, POLL_SECONDS))
+        except queue.Empty:
+            self.check_open()
+            raise
+        return outcome.rebuild() if isinstance(outcome, Relayed) else outcome
+
+    def wait(self, task: Task[Work, Result], timeout: float | None) -> Result | BaseException:
+        """Take the task's outcome. If it runs out of time it is abandoned, and the outcome says so."""
         started, deaths = time.monotonic(), task.deaths
         self.check_open()
         while True:
             try:
-                return task.outcome.get(timeout=_POLL_SECONDS)
+                return self.poll(task)
             except queue.Empty:
                 pass
-            self.check_open()
-            self._maintain()
             if task.deaths > deaths:  # Each attempt gets the whole time.
                 started, deaths = time.monotonic(), task.deaths
             elif timeout is not None and time.monotonic() - started > timeout:
@@ -65,8 +86,5 @@ class Pool:
                     "raise `timeout` if that is too short"
                 )
 
-    def _maintain(self) -> None:
-        """Do the upkeep that has to happen on the caller's thread."""
-
-    def _abandon(self, task: Task) -> None:
+    def _abandon(self, task: Task[Work, Result]) -> None:
         """Free whichever worker is stuck on the task, if that can be done."""

@@ -7,20 +7,22 @@ import threading
 import time
 import weakref
 from multiprocessing.util import Finalize
-from typing import Any, Callable
+from typing import Callable
 
 from safe_ml._workers.tasks import Pool, Task
+
+ThreadTask = Task[Callable[[], object], object]
 
 # How long closing waits for tasks in progress, which cannot be interrupted.
 _GRACE = 1.0
 
 
-class ThreadPool(Pool):
+class ThreadPool(Pool[Callable[[], object], object]):
     """Calls each task's request."""
 
     def __init__(self, count: int, set_up: Callable[[], object]) -> None:
         super().__init__()
-        self._tasks: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._tasks: queue.SimpleQueue[weakref.ref[ThreadTask] | None] = queue.SimpleQueue()
         stopping = threading.Event()
         threads: list[threading.Thread] = []
         self._stop = Finalize(self, _stop, (threads, self._tasks, stopping), exitpriority=15)
@@ -31,7 +33,7 @@ class ThreadPool(Pool):
             thread.start()
             threads.append(thread)
 
-    def submit(self, task: Task) -> None:
+    def submit(self, task: ThreadTask) -> None:
         self._tasks.put(weakref.ref(task))
 
     def close(self) -> None:
@@ -39,14 +41,18 @@ class ThreadPool(Pool):
         self._stop()
 
 
-def _serve(tasks: queue.SimpleQueue[Any], stopping: threading.Event, set_up: Callable[[], object]) -> None:
+def _serve(
+    tasks: queue.SimpleQueue[weakref.ref[ThreadTask] | None],
+    stopping: threading.Event,
+    set_up: Callable[[], object],
+) -> None:
     set_up()
     for reference in iter(tasks.get, None):
-        if not stopping.is_set():
+        if reference and not stopping.is_set():
             _run(reference())
 
 
-def _run(task: Task | None) -> None:
+def _run(task: ThreadTask | None) -> None:
     if task is not None:
         try:
             task.outcome.put(task.request())
@@ -54,7 +60,11 @@ def _run(task: Task | None) -> None:
             task.outcome.put(error)
 
 
-def _stop(threads: list[threading.Thread], tasks: queue.SimpleQueue[Any], stopping: threading.Event) -> None:
+def _stop(
+    threads: list[threading.Thread],
+    tasks: queue.SimpleQueue[weakref.ref[ThreadTask] | None],
+    stopping: threading.Event,
+) -> None:
     stopping.set()
     for _ in threads:
         tasks.put(None)

@@ -13,6 +13,7 @@ import socket
 import sys
 import threading
 import time
+import weakref
 from collections import deque
 from functools import partial
 from typing import TYPE_CHECKING, Any, Sequence
@@ -21,11 +22,12 @@ from safe_ml._core import forks
 from safe_ml._workers import channel, child
 from safe_ml._workers.errors import Relayed
 from safe_ml._workers.memory import Block, Parcel
+from safe_ml._workers.messages import Reply, Request
 
 if TYPE_CHECKING:
-    import weakref
-
     from safe_ml._workers.tasks import Task
+
+    ProcessTask = Task[bytes, Parcel]
 
 # A fork in the middle of another worker's start would inherit that worker's sockets.
 _starting = threading.RLock()
@@ -43,8 +45,9 @@ forks.in_forked_child(_reset_in_child)
 class Worker:
     """Each result lands in a numbered slot, whose block both sides keep mapped and use again."""
 
-    def __init__(self, job: child.Job, fixes: Sequence[str], spare_slots: int) -> None:
-        self.task: weakref.ref[Task] | None = None
+    def __init__(self, job: child.Job, spare_slots: int) -> None:
+        # Holds one task at most. Unlike an attribute, it can be emptied atomically.
+        self._task: list[weakref.ref[ProcessTask]] = []
         self._spare_slots = spare_slots
         self._blocks: dict[int, Block] = {}
         self._free: deque[int] = deque()
@@ -53,13 +56,29 @@ class Worker:
             job.before_start()
             self.end, far_end = channel.private_pair()
             self._lifeline, far_lifeline = channel.private_pair()
-            self.process = multiprocessing.Process(
-                target=child.main, args=(job, far_end, far_lifeline), name=_Name(fixes), daemon=True
+            context: Any = multiprocessing.get_context(job.start_method)
+            self.process: multiprocessing.Process = context.Process(
+                target=child.main, args=(job, far_end, far_lifeline), name=_Name(job.fixes), daemon=True
             )
             with channel.passing_to_child(far_end, far_lifeline):
-                start_with_sigint_blocked(self.process)
+                _start_with_sigint_blocked(self.process, context.get_start_method() == "fork")
 
-    def send(self, request: bytes) -> None:
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._task)
+
+    def is_doing(self, task: ProcessTask) -> bool:
+        return weakref.ref(task) in self._task
+
+    def take_task(self) -> ProcessTask | None:
+        """Make the worker forget its task, and return that. Of two threads that ask, only one gets it."""
+        try:
+            return self._task.pop()()
+        except IndexError:
+            return None
+
+    def send(self, task: ProcessTask) -> None:
+        self._task.append(weakref.ref(task))
         unwanted: list[int] = []
         usable: list[int] = []
         while self._free:
@@ -72,21 +91,23 @@ class Worker:
                 unwanted.append(slot)
         self._slot = usable.pop(0) if usable else next(self._slot_numbers)
         self._free.extend(reversed(usable))
-        channel.send(self.end, pickle.dumps((request, self._slot, unwanted), pickle.HIGHEST_PROTOCOL))
+        request = Request(task.request, self._slot, unwanted)
+        channel.send(self.end, pickle.dumps(tuple(request), pickle.HIGHEST_PROTOCOL))
 
     def receive(self) -> Parcel | Relayed | OSError:
         message, descriptor = channel.receive(self.end)
-        (reply, has_new_block), slot = pickle.loads(message), self._slot
-        if has_new_block:
+        reply, slot = Reply(*pickle.loads(message)), self._slot
+        if reply.has_new_block:
             self._blocks.pop(slot, None)
             try:
                 self._blocks[slot] = _map_and_close(descriptor)
             except OSError as error:
-                reply = error
-        if isinstance(reply, tuple) and reply[1] is None:
-            return Parcel(reply[0], self._blocks[slot], partial(self._free.append, slot))
+                self._free.append(slot)
+                return error
+        if reply.error is None and reply.inline is None:
+            return Parcel(reply.structure, self._blocks[slot], partial(self._free.append, slot))
         self._free.append(slot)
-        return Parcel(*reply) if isinstance(reply, tuple) else reply
+        return reply.error or Parcel(reply.structure, reply.inline or bytearray())
 
     def hang_up(self) -> None:
         """Make an idle worker exit, and interrupt any exchange with it. Any thread may call this."""
@@ -104,7 +125,7 @@ class Worker:
         self._blocks.clear()
         if self.process.exitcode is None:
             time.sleep(0.05)  # Another thread has reaped it, and is about to record its status.
-        return f"worker {self.process.pid} {_describe(self.process.exitcode)}"
+        return f"worker {self.process.pid} {describe_exit(self.process.exitcode)}"
 
 
 def _map_and_close(descriptor: int | None) -> Block:
@@ -116,16 +137,15 @@ def _map_and_close(descriptor: int | None) -> Block:
         os.close(descriptor)
 
 
-def _describe(status: int | None) -> str:
+def describe_exit(status: int | None) -> str:
     if status is None or status >= 0:
         return f"exited with status {'unknown' if status is None else status}"
     names = {int(number): number.name for number in signal.Signals}
     return f"was killed by {names.get(-status, 'a signal')} (signal {-status})"
 
 
-def start_with_sigint_blocked(process: multiprocessing.Process) -> None:
+def _start_with_sigint_blocked(process: multiprocessing.Process, forking: bool) -> None:
     """Keep Ctrl-C from a forked child until it has set its handlers. Unlike those, a mask works anywhere."""
-    forking = multiprocessing.get_start_method() == "fork"
     before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT] if forking else [])
     try:
         process.start()

@@ -2,31 +2,82 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+import multiprocessing
+import sys
+from functools import partial
+from typing import TYPE_CHECKING, Any, Callable
 
 from safe_ml._core.fix import NotNeeded
-from safe_ml._fixes.keras_workers import enqueuers
+from safe_ml._core.imports import check_names
+from safe_ml._fixes.keras_workers import FIX, failed_calls
 
 if TYPE_CHECKING:
     from safe_ml._core.patches import Patches
-
 
 _CALLS = ("fit", "evaluate", "predict")
 
 
 def supervise_pools(module: Any, patches: Patches) -> None:
+    _require_linux()
     if not hasattr(module, "init_pool_generator"):
         raise NotNeeded("this Keras makes no batches in a multiprocessing pool")
-    enqueuers.supervise(module, patches)
+    for name, repeatable in (("OrderedEnqueuer", True), ("GeneratorEnqueuer", False)):
+        enqueuer_class = getattr(module, name, None)
+        if enqueuer_class:
+            check_names(module, ["_SHARED_SEQUENCES", f"{name}._run", f"{name}._get_executor_init"])
+            patches.wrap(enqueuer_class, "__init__", partial(failed_calls.construct_enqueuer, module))
+            patches.wrap(enqueuer_class, "_run", failed_calls.run_feeder)
+            patches.wrap(enqueuer_class, "_get_executor_init", partial(_choose_pool, module, repeatable))
 
 
 def watch_calls(module: Any, patches: Patches) -> None:
+    _require_linux()
     # Where the *_generator methods exist they may not go through the others.
     for name in (*_CALLS, *(name + "_generator" for name in _CALLS)):
         if hasattr(module.Model, name):
-            patches.wrap(module.Model, name, enqueuers.stop_workers_on_error)
+            patches.wrap(module.Model, name, failed_calls.stop_workers_on_error)
 
 
 def watch_adapters(module: Any, patches: Patches) -> None:
-    for name in ("GeneratorDataAdapter", "KerasSequenceAdapter", "PyDatasetAdapter"):
-        enqueuers.follow_adapter(getattr(module, name, None), patches)
+    """In Keras 2 and early Keras 3 an adapter makes its enqueuers later, on one of tf.data's threads."""
+    _require_linux()
+    for class_name in ("GeneratorDataAdapter", "KerasSequenceAdapter", "PyDatasetAdapter"):
+        adapter_class: Any = getattr(module, class_name, None)
+        for name in ("_handle_multiprocessing", "_make_multiprocessed_generator_fn"):
+            if hasattr(adapter_class, name):
+                patches.wrap(adapter_class, "__init__", failed_calls.construct_adapter)
+                patches.wrap(adapter_class, name, failed_calls.carry_call_over)
+
+
+def _require_linux() -> None:
+    if sys.platform != "linux":
+        raise NotNeeded("it applies to Linux only")
+
+
+def _choose_pool(
+    module: Any, repeatable: bool, stock: Callable[..., Any], enqueuer: Any, workers: int
+) -> Callable[[Any], Any]:
+    open_stock_pool = stock(enqueuer, workers)
+    seed = getattr(enqueuer, "random_seed", None)
+
+    def open_pool(datasets: Any) -> Any:
+        pool = None
+        with FIX.report.bookkeeping():
+            pool = _supervised_pool(module, workers, repeatable, datasets, seed)
+        return pool or open_stock_pool(datasets)
+
+    return open_pool
+
+
+def _supervised_pool(module: Any, workers: int, repeatable: bool, datasets: Any, seed: Any) -> Any:
+    from safe_ml._fixes.keras_workers.pool_adapter import CallJob, PoolAdapter
+
+    pool_class = module.get_pool_class(True) if hasattr(module, "get_pool_class") else multiprocessing.Pool
+    context = getattr(pool_class, "__self__", None)
+    if context is None or workers < 1:  # Keras has been told to use threads, or is about to raise.
+        return None
+    job = CallJob(context, partial(module.init_pool_generator, datasets, seed))
+    pool = PoolAdapter(workers, job, repeatable=repeatable)
+    if hasattr(module, "_DATA_POOLS"):
+        module._DATA_POOLS.add(pool)
+    return pool

@@ -5,9 +5,9 @@ from __future__ import annotations
 import functools
 import itertools
 from collections import deque
-from typing import TYPE_CHECKING, Any, Callable
+from typing import TYPE_CHECKING, Any, Callable, Generic
 
-from safe_ml._workers.tasks import Task
+from safe_ml._workers.tasks import Result, Task, Work
 
 if TYPE_CHECKING:
     from safe_ml._workers.tasks import Pool
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 _MOST_INDICES_NAMED = 256
 
 
-class Epoch:
+class Epoch(Generic[Work, Result]):
     """Draws on the sampler just when stock does, since a sampler may use the program's random streams.
 
     Args:
@@ -26,10 +26,10 @@ class Epoch:
 
     def __init__(
         self,
-        pool: Pool,
+        pool: Pool[Work, Result],
         sampler: Any,
-        request: Callable[[Any, int], Any],
-        finish: Callable[[Any], Any],
+        request: Callable[[list[Any], int], Work],
+        finish: Callable[[Result], Any],
         prefetch: int,
         timeout: float | None,
         owns_pool: bool,
@@ -42,13 +42,13 @@ class Epoch:
         self._prefetch = prefetch
         self._timeout = timeout
         self._owns_pool = owns_pool
-        self._pending: deque[Task] = deque()
+        self._pending: deque[Task[Work, Result]] = deque()
         self._top_up(prefetch)
 
     def __len__(self) -> int:
         return len(self._sampler)
 
-    def __iter__(self) -> Epoch:
+    def __iter__(self) -> Epoch[Work, Result]:
         return self
 
     def __next__(self) -> Any:
@@ -77,7 +77,9 @@ class Epoch:
         for number, indices in itertools.islice(self._batches, max(0, depth - len(self._pending))):
             # A sampler may yield the same list again, changed.
             indices = list(indices)
-            task = Task(self._request(indices, number), functools.partial(_describe, indices))
+            task: Task[Work, Result] = Task(
+                self._request(indices, number), functools.partial(_describe, indices)
+            )
             self._pending.append(task)
             self._pool.submit(task)
 

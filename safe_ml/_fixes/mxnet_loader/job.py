@@ -27,6 +27,8 @@ def is_default(batchify: object) -> bool:
 
 
 class BatchJob(Job):
+    fixes = ("mxnet-import",)
+
     def __init__(self, dataset: Any, batchify: Callable[..., Any], semantics: tuple[bool, bool]) -> None:
         self._dataset = dataset
         self._batchify = batchify

@@ -87,35 +87,33 @@ class LoaderWorkers:
     """A loader's workers. As on stock, they last as long as it does, or on old versions for one epoch."""
 
     def __init__(self, persistent: bool) -> None:
-        self.pools: weakref.WeakSet[Pool] = weakref.WeakSet()
+        self.pools: weakref.WeakSet[Pool[Any, Any]] = weakref.WeakSet()
         self._persistent = persistent
         self._semantics = arrays.numpy_semantics()
-        self._kept: tuple[Pool, BatchJob] | None = None
+        self._kept: tuple[Pool[Any, Any], BatchJob] | None = None
         self._reader = BatchReader()
         self._epochs = 0
 
     def __reduce__(self) -> Any:
         return LoaderWorkers, (self._persistent,)
 
-    def start_workers(self, loader: Any) -> tuple[Pool, BatchJob]:
+    def start_workers(self, loader: Any) -> tuple[Pool[Any, Any], BatchJob]:
         if self._kept and not self._kept[0].is_inherited():
             return self._kept
         semantics = self._semantics if self._persistent else arrays.numpy_semantics()
         job = BatchJob(loader._dataset, loader._batchify_fn, semantics)
-        pool: Pool
+        pool: Pool[Any, Any]
         if getattr(loader, "_thread_pool", False):
             records.guard_against_threads()
             pool = ThreadPool(loader._num_workers, functools.partial(arrays.set_numpy_semantics, semantics))
         else:
-            pool = ProcessPool(
-                loader._num_workers, job, _prefetch(loader), FIX.report.recovered, ["mxnet-import"]
-            )
+            pool = ProcessPool(loader._num_workers, job, _prefetch(loader), FIX.report.recovered)
         self.pools.add(pool)
         if self._persistent:
             self._kept = pool, job
         return pool, job
 
-    def begin_epoch(self, loader: Any) -> Epoch:
+    def begin_epoch(self, loader: Any) -> Epoch[Any, Any]:
         # An epoch must not refer to its loader, which with auto_reload refers to the epoch.
         pool, job = self.start_workers(loader)
         pool.check_open()

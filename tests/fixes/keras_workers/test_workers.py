@@ -2,14 +2,14 @@ from pathlib import Path
 
 import pytest
 
-from tests.helpers import needs, record_proof
+from tests.helpers import AUTOPATCH, needs, record_proof, run
 from tests.scenarios import play_once
 
 WORKERS = Path(__file__).parent / "cases" / "workers.py"
 pytestmark = needs("tensorflow")
 
 ERRORS = {
-    "batch_that_always_kills": "was killed by SIGKILL; all 3 workers that tried batch 7 have died",
+    "batch_that_always_kills": "SIGKILL (signal 9) while making batch 7; giving up",
     "batch_that_always_terminates": "was killed by SIGTERM",
     "batch_that_raises": "no such record",
     "validation_batch_that_raises": "no such record",
@@ -31,7 +31,7 @@ def patched():
 def test_stock_hangs_and_the_fix_ends_with_stocks_weights():
     assert "Timeout (0:00:04)" in stock().stderr
     assert patched()["fit_with_a_kill"] == patched()["healthy_fit"] == stock()["healthy_fit"]
-    assert "was killed by SIGKILL; batch 7 is being made again" in patched().stderr
+    assert "SIGKILL (signal 9) while making batch 7; another takes its place" in patched().stderr
     record_proof("keras-workers")
 
 
@@ -65,8 +65,42 @@ def test_the_process_ends_cleanly_afterwards():
 @pytest.mark.slow
 def test_a_generators_lost_batch_is_an_error():
     outcome = play_once(WORKERS, "generator_with_a_kill")["generator_with_a_kill"]
-    assert "SIGKILL, and its place in the generator is lost" in outcome["error"]
+    assert "SIGKILL (signal 9) while making a batch of a generator" in outcome["error"]
     assert outcome["workers"] == 0
+
+
+@needs("tensorflow", since=(2,), before=(2, 16))
+def test_an_enqueuer_of_the_users_outlives_a_failed_call():
+    assert play_once(WORKERS, "resume_after_an_interrupt")["resume_after_an_interrupt"] == 10
+
+
+@needs("keras", before=(2, 4))
+def test_standalone_keras():
+    script = """
+        import os, signal, sys
+        import keras
+        import numpy as np
+
+        class Batches(keras.utils.Sequence):
+            def __len__(self):
+                return 4
+
+            def __getitem__(self, index):
+                if index == 2 and "kill" in sys.argv and not os.path.exists(__file__ + ".killed"):
+                    open(__file__ + ".killed", "w").close()
+                    os.kill(os.getpid(), signal.SIGKILL)
+                return np.full((1, 1), index), np.ones((1, 1))
+
+        model = keras.Sequential([keras.layers.Dense(1, input_shape=(1,), kernel_initializer="ones")])
+        model.compile("sgd", "mse")
+        options = {"workers": 2, "use_multiprocessing": True, "verbose": 0}
+        assert model.predict_generator(Batches(), **options).ravel().tolist() == [0, 1, 2, 3]
+        model.fit_generator(Batches(), epochs=2, **options)
+        model.fit_generator((Batches()[0] for _ in range(99)), steps_per_epoch=4, **options)
+        print("DONE")
+    """
+    assert "safe_ml:" not in run(script, first=AUTOPATCH).assert_clean().stderr
+    assert "while making batch 2" in run(script, "kill", first=AUTOPATCH).assert_clean().stderr
 
 
 @needs("jax")

@@ -159,6 +159,22 @@ def generator_with_a_kill():
     return aftermath(lambda: build().fit(stream, steps_per_epoch=50, **data.call_options))
 
 
+def resume_after_an_interrupt():
+    """The generator's enqueuer is made while the first fit runs, but is the user's."""
+
+    def stream():
+        enqueuer = tf.keras.utils.OrderedEnqueuer(Batches(length=100))
+        enqueuer.start(workers=2)
+        yield from enqueuer.get()
+
+    model, data = build(), stream()
+    options = {"steps_per_epoch": 10, "verbose": 0}
+    aftermath(lambda: model.fit(data, callbacks=interrupt(KeyboardInterrupt()), **options))
+    before = int(model.optimizer.iterations)
+    model.fit(data, **options)
+    return int(model.optimizer.iterations) - before
+
+
 def give_up_soon_after_a_kill():
     """A worker is killed. The process ends, with a stack dump, if the fit is still waiting."""
     data = Batches(kill)
