@@ -9,6 +9,7 @@ import os
 import re
 import subprocess
 import sys
+from importlib.util import find_spec
 from typing import NoReturn
 
 from safe_ml._core import settings
@@ -19,6 +20,10 @@ _BOOTSTRAP = os.path.join(_PACKAGE, "_bootstrap")
 
 
 def run(arguments: list[str]) -> NoReturn:
+    if not find_spec("wrapt"):
+        raise settings.SettingError(
+            f"the fixes need wrapt, which {sys.executable} lacks. Run: {sys.executable} -m pip install wrapt"
+        )
     # Python would only print an error from sitecustomize, and carry on unpatched.
     disabled = settings.disabled_fixes([fix.name for fix in FIXES])
     for fix in FIXES:

@@ -87,6 +87,12 @@ def test_a_child_that_lacks_safe_ml_starts_normally(tmp_path):
         assert (outcome.status, outcome.stdout, outcome.stderr) == (0, "1\n", "")
 
 
+def test_it_refuses_to_run_without_wrapt(tmp_path):
+    venv.create(tmp_path, symlinks=True)
+    outcome = run_command([tmp_path / "bin/python", *RUN[1:], "-c", "print('ran')"], cwd=ROOT)
+    assert (outcome.status, outcome.stdout) == (2, "") and "pip install wrapt" in outcome.stderr
+
+
 @pytest.mark.parametrize(
     "words, env, message",
     [

@@ -11,6 +11,7 @@ import weakref
 from typing import TYPE_CHECKING, Any, Callable
 
 from safe_ml._core.patches import Patches
+from safe_ml._fixes.iterator_handles import FIX
 
 if TYPE_CHECKING:
     from safe_ml._fixes.iterator_handles.recovery import Recovery
@@ -43,7 +44,8 @@ class _WatchedCreator:
         finally:
             patches.undo()
             _creating.recovery = outer
-            self._recovery.end_creation(session)
+            with FIX.report.bookkeeping():
+                self._recovery.end_creation(session)
         return session
 
 
@@ -65,14 +67,16 @@ def protect(monitored: Any) -> None:
         try:
             kind._close_internal(this(), *args, **kwargs)
         finally:
-            recovery.release()
+            with FIX.report.bookkeeping():
+                recovery.release()
 
     setattr(monitored, CREATOR, make_creator)
     monitored._close_internal = close
 
 
 def protect_and_construct(construct: Callable[..., None], monitored: Any, *args: Any, **kwargs: Any) -> None:
-    protect(monitored)
+    with FIX.report.bookkeeping():
+        protect(monitored)
     construct(monitored, *args, **kwargs)
 
 
@@ -90,4 +94,5 @@ def _offer_and_restore(restore: Callable[..., Any], sess: Any, *args: Any, **kwa
 def _offer(session: Any) -> None:
     recovery = getattr(_creating, "recovery", None)
     if recovery is not None:
-        recovery.offer(session)
+        with FIX.report.bookkeeping():
+            recovery.offer(session)

@@ -71,7 +71,7 @@ class SessionRepairer:
                 raise
             else:
                 if plan is not None:
-                    with table.lock:
+                    with table.lock, FIX.report.bookkeeping():
                         if not self._record(plan, feeds) and self._restarts == restarts:
                             self._settled_runs[run_key] = twins
                 return results

@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 from typing import Any
 
-from safe_ml._fixes.iterator_handles import graph_analysis
+from safe_ml._fixes.iterator_handles import FIX, graph_analysis
 from safe_ml._fixes.iterator_handles.feeds import Feeds, Key
 from safe_ml._fixes.iterator_handles.graph_analysis import Use
 
@@ -75,7 +75,7 @@ class IteratorTable:
     def uses(self) -> dict[Any, list[tuple[IteratorState, Use, Any]]]:
         """For each op, what running it does to which iterator, and through which op."""
         if self._version != self.graph.version:
-            with self.lock:
+            with self.lock, FIX.report.bookkeeping():
                 self._analyse()
         return self._uses
 

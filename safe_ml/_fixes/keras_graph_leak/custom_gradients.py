@@ -6,11 +6,19 @@ import weakref
 from types import FunctionType, ModuleType
 from typing import Any, Callable
 
+from safe_ml._fixes.keras_graph_leak import FIX
+
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, type, ModuleType)
 
 
 def trace_and_hand_over(decorator_module: Any, trace: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     outputs = trace(*args, **kwargs)
+    with FIX.report.bookkeeping():
+        _hand_over_outputs(decorator_module, outputs)
+    return outputs
+
+
+def _hand_over_outputs(decorator_module: Any, outputs: Any) -> None:
     ops = decorator_module.ops
     # TensorFlow 1 programs export a graph, drop it and import it again, gradient names and all.
     if ops.executing_eagerly_outside_functions():
@@ -19,7 +27,6 @@ def trace_and_hand_over(decorator_module: Any, trace: Callable[..., Any], *args:
             if op is not None and op.type == "IdentityN" and "_gradient_op_type" in op.node_def.attr:
                 _hand_over(ops._gradient_registry._registry, op, decorator_module.nest)
                 break
-    return outputs
 
 
 def _hand_over(registry: dict[str, Any], op: Any, nest: Any) -> None:

@@ -12,6 +12,7 @@ from multiprocessing.pool import ThreadPool
 from typing import Any, Callable
 
 from safe_ml._core.imports import is_being_imported
+from safe_ml._fixes.strategy_pools import FIX
 
 ALL_REDUCE = "_all_reduce_per_replica_values"
 
@@ -41,7 +42,8 @@ def adopt(reducer: Any) -> None:
 
 def construct_and_adopt(construct: Callable[..., None], reducer: Any, *args: Any, **kwargs: Any) -> None:
     construct(reducer, *args, **kwargs)
-    adopt(reducer)
+    with FIX.report.bookkeeping():
+        adopt(reducer)
 
 
 def adopt_existing(reducer_class: type) -> None:
@@ -56,10 +58,11 @@ def close_pool_on_failure(all_reduce: Callable[..., Any], *args: Any, **kwargs: 
     try:
         return all_reduce(*args, **kwargs)
     except BaseException as error:
-        for frame, _ in traceback.walk_tb(error.__traceback__):
-            pool = frame.f_locals.get("pool") if frame.f_code.co_name == ALL_REDUCE else None
-            if isinstance(pool, ThreadPool):
-                pool.close()
+        with FIX.report.bookkeeping():
+            for frame, _ in traceback.walk_tb(error.__traceback__):
+                pool = frame.f_locals.get("pool") if frame.f_code.co_name == ALL_REDUCE else None
+                if isinstance(pool, ThreadPool):
+                    pool.close()
         raise
 
 
