@@ -40,9 +40,8 @@ MATRIX = {
     "main": Env(
         "3.11",
         "tensorflow-cpu==2.16.2 tensorflow-io==0.37.1 mxnet==1.9.1 numpy<2 ipython",
-        under_tests(
-            "s3_exit strategy_pools mxnet_loader mxnet_import thread_budget/test_thread_budget.py::test_s3_executor_fits"
-        )
+        under_tests("s3_exit strategy_pools mxnet_loader mxnet_import")
+        + " tests/fixes/thread_budget/test_thread_budget.py::test_s3_executor_fits"
         + " -m slow",
     ),
     "tf1.15": Env(
