@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import os
 from typing import Iterator, NamedTuple
 
 from safe_ml._core import settings
-from safe_ml._limits import affinity, cgroups, rlimits
-from safe_ml._limits.files import number
+from safe_ml._limits import affinity, cgroups, rlimits, schedulers
 
 # Jobs that start together all see the same headroom, so each plans for this fraction of it.
 SIBLINGS = 4
@@ -69,9 +67,9 @@ def _usable_cpus(visible: int, root: str) -> tuple[int, str]:
     if override:
         return override, "SAFE_ML_CPUS"
     candidates = [(visible, "CPU affinity"), *cgroups.cpu_quotas(root)]
-    allocated = number(os.environ.get("SLURM_CPUS_PER_TASK", ""))
+    allocated = schedulers.allocated_cpus()
     if allocated:
-        candidates.append((allocated, "SLURM_CPUS_PER_TASK"))
+        candidates.append(allocated)
     return min(candidates, key=lambda candidate: candidate[0])
 
 
@@ -95,9 +93,17 @@ def _machine_task_limits(visible: int, root: str) -> Iterator[TaskLimit]:
     tasks = rlimits.task_limit()
     if tasks is not None:
         remedy = "raise it with ulimit -u, or end some of this user's other processes"
-        yield shared(max(0, tasks - rlimits.user_threads()), f"RLIMIT_NPROC of {tasks}", remedy)
+        source = f"RLIMIT_NPROC of {tasks}"
+        if not rlimits.in_host_namespace("pid"):
+            source += " (an upper bound: this user's threads outside this PID namespace cannot be seen)"
+        yield shared(max(0, tasks - rlimits.user_threads()), source, remedy)
     space = rlimits.soft_limit("RLIMIT_AS")
     if space is not None:
         stacks, comfortable = rlimits.threads_in_address_space(space, visible)
         remedy = "raise it with ulimit -v, or shrink the stacks with ulimit -s"
         yield TaskLimit(own + stacks, own + comfortable, f"RLIMIT_AS of {space >> 20} MiB", remedy)
+    data = rlimits.soft_limit("RLIMIT_DATA")
+    if data is not None:
+        stacks, comfortable = rlimits.threads_in_data_segment(data)
+        remedy = "raise it with ulimit -d, or shrink the stacks with ulimit -s"
+        yield TaskLimit(own + stacks, own + comfortable, f"RLIMIT_DATA of {data >> 20} MiB", remedy)

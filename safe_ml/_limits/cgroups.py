@@ -4,14 +4,9 @@ from __future__ import annotations
 
 import posixpath
 import re
-from typing import Iterator, NamedTuple
+from typing import Iterator
 
-from safe_ml._limits.files import number, read
-
-
-class Reading(NamedTuple):
-    value: int
-    source: str
+from safe_ml._limits.files import Reading, number, read
 
 
 def cpu_quotas(root: str = "") -> Iterator[Reading]:

@@ -3,6 +3,12 @@
 from __future__ import annotations
 
 import os
+from typing import NamedTuple
+
+
+class Reading(NamedTuple):
+    value: int
+    source: str
 
 
 def read(path: str) -> str:

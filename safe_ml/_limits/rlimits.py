@@ -1,7 +1,8 @@
-"""The resource limits that bound threads: the user's task count, and the address space."""
+"""The resource limits that bound threads: the user's task count, the address space and the data segment."""
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
 import sys
@@ -9,11 +10,16 @@ import sys
 from safe_ml._limits.files import number, read
 
 _CAP_SYS_ADMIN_OR_RESOURCE = 1 << 21 | 1 << 24
-_ALL_USER_IDS = "4294967295"
+# The kernel's fixed inode numbers for the host's own namespaces, from linux/proc_ns.h.
+_HOST_NAMESPACES = {"user": 0xEFFFFFFD, "pid": 0xEFFFFFFC}
+# How a user who has no name in this user namespace appears.
+_UNMAPPED_USER = 65534
 # glibc's choices on 64-bit machines.
 _STACK_WHEN_UNLIMITED = 2 << 20
 _ARENA = 64 << 20
 _ARENAS_PER_CPU = 8
+# The writable start of a new arena is 132 KiB. The rest is for thread-local data.
+_HEAP_PER_THREAD = 256 << 10
 
 
 def soft_limit(name: str) -> int | None:
@@ -57,19 +63,37 @@ def user_threads() -> int:
 def task_limit() -> int | None:
     """Return RLIMIT_NPROC, unless the kernel exempts this process from it."""
     limit = soft_limit("RLIMIT_NPROC")
-    if limit is None or is_exempt(os.getuid(), read("/proc/self/uid_map"), read("/proc/self/status")):
-        return None
-    return limit
+    return None if limit is None or _is_exempt() else limit
 
 
-def is_exempt(user: int, uid_map: str, status: str) -> bool:
-    """The host's root is exempt. The root of a rootless container is not."""
-    ranges = [line.split() for line in uid_map.splitlines()] or [["0", "0", _ALL_USER_IDS]]
-    if any(each[:2] == [str(user), "0"] for each in ranges):
+def _is_exempt() -> bool:
+    """The host's root is exempt, under any name. The root of a rootless container is not."""
+    # /proc belongs to the host's root. uid_map would name only the user in the parent namespace.
+    with contextlib.suppress(OSError):
+        if os.stat("/proc").st_uid == os.getuid() != _UNMAPPED_USER:
+            return True
+    capabilities = re.search(r"^CapEff:\s*([0-9a-f]+)", read("/proc/self/status"), re.MULTILINE)
+    privileged = capabilities and int(capabilities.group(1), 16) & _CAP_SYS_ADMIN_OR_RESOURCE
+    return bool(privileged) and in_host_namespace("user")
+
+
+def in_host_namespace(kind: str) -> bool:
+    try:
+        return os.stat(f"/proc/self/ns/{kind}").st_ino == _HOST_NAMESPACES[kind]
+    except OSError:  # The kernel was built without such namespaces.
         return True
-    capabilities = re.search(r"^CapEff:\s*([0-9a-f]+)", status, re.MULTILINE)
-    on_host = ranges == [["0", "0", _ALL_USER_IDS]]
-    return bool(on_host and capabilities and int(capabilities.group(1), 16) & _CAP_SYS_ADMIN_OR_RESOURCE)
+
+
+def _stack_size() -> int:
+    return soft_limit("RLIMIT_STACK") or _STACK_WHEN_UNLIMITED
+
+
+def threads_in_data_segment(limit: int) -> tuple[int, int]:
+    """Return how many more threads fit under RLIMIT_DATA, and how many leave half of the room for data."""
+    used = re.search(r"^VmData:\s*(\d+) kB", read("/proc/self/status"), re.MULTILINE)
+    free = max(0, limit - (int(used.group(1)) << 10 if used else 0))
+    threads = free // (_stack_size() + _HEAP_PER_THREAD)
+    return threads, threads // 2
 
 
 def threads_in_address_space(limit: int, visible_cpus: int) -> tuple[int, int]:
@@ -79,6 +103,6 @@ def threads_in_address_space(limit: int, visible_cpus: int) -> tuple[int, int]:
     """
     pages = number(read("/proc/self/statm").partition(" ")[0]) or 0
     free = max(0, limit - pages * os.sysconf("SC_PAGE_SIZE"))
-    stack = soft_limit("RLIMIT_STACK") or _STACK_WHEN_UNLIMITED
+    stack = _stack_size()
     arenas = number(os.environ.get("MALLOC_ARENA_MAX", "")) or _ARENAS_PER_CPU * visible_cpus
     return free // stack, max(free // 2 // (stack + _ARENA), (free // 2 - arenas * _ARENA) // stack)
