@@ -79,7 +79,7 @@ def _slurm_cpus() -> Reading | None:
     tasks = _slurm_tasks()
     if step is None or tasks is None:
         return requested
-    # The request may be the batch script's and not this step's, and --exclusive gives more than was requested.
+    # The request may be the batch script's, not this step's, and --exclusive gives more than was requested.
     share = -(-step.value // tasks.value)
     if requested and share <= requested.value <= step.value:
         return requested

@@ -23,7 +23,7 @@ def pbs(**more):
 
 @pytest.fixture
 def under(tmp_path, monkeypatch):
-    """Calls a function on the host node2, with only these variables. A list stands for a file of those lines."""
+    """Calls a function on the host node2, with only these variables. A list stands for a file's lines."""
     monkeypatch.setattr(socket, "gethostname", lambda: "node2.example")
 
     def call(function, variables):
