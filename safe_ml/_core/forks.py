@@ -8,11 +8,16 @@ from typing import Callable
 from safe_ml._core import report
 
 _before: list[Callable[[], object]] = []
+_in_parent: list[Callable[[], object]] = []
 _in_child: list[Callable[[], object]] = []
 
 
 def before_fork(handler: Callable[[], object]) -> None:
     _before.append(handler)
+
+
+def after_fork_in_parent(handler: Callable[[], object]) -> None:
+    _in_parent.append(handler)
 
 
 def in_forked_child(handler: Callable[[], object]) -> None:
@@ -28,4 +33,8 @@ def _run(handlers: list[Callable[[], object]]) -> None:
 
 
 if hasattr(os, "register_at_fork"):  # Windows has no fork.
-    os.register_at_fork(before=lambda: _run(_before), after_in_child=lambda: _run(_in_child))
+    os.register_at_fork(
+        before=lambda: _run(_before),
+        after_in_parent=lambda: _run(_in_parent),
+        after_in_child=lambda: _run(_in_child),
+    )
