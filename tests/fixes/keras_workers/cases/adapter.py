@@ -3,7 +3,8 @@
 import multiprocessing
 import time
 
-from safe_ml._fixes.keras_workers.pool_adapter import CallJob, PoolAdapter
+from safe_ml._fixes.keras_workers.pool_adapter import PoolAdapter
+from safe_ml._workers.pool_adapter import CallJob
 from tests.in_script import eventually, main, raises, same, scenario
 
 

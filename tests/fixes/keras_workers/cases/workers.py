@@ -17,6 +17,9 @@ from tests.in_script import main
 KERAS_3 = hasattr(tf.keras.utils, "PyDataset")
 BATCHES = 12
 PARENT = os.getpid()
+if not tf.executing_eagerly():
+    # On stock too, a worker hangs if it is left to destroy the session, which only a thread-local holds.
+    SESSION = tf.compat.v1.keras.backend.get_session()
 
 
 class Batches(tf.keras.utils.Sequence):
