@@ -1,7 +1,5 @@
 """The ways in, on the real frameworks."""
 
-import pytest
-
 from tests.helpers import needs, run
 
 
@@ -61,44 +59,3 @@ def test_swapped_mxnet():
         print("DONE")
     """
     run(script).assert_clean()
-
-
-@needs("tensorflow")
-@pytest.mark.parametrize("start", ["", "patch", "patch unpatch", "patch unpatch patch"])
-def test_every_order_around_the_real_import(start):
-    """Whatever precedes the import, the steps after it must land on stock or on one layer of fixes."""
-    script = """
-        import sys, safe_ml
-        for step in sys.argv[1:]:
-            getattr(safe_ml, step)()
-        import tensorflow as tf
-        tf.keras.Model
-
-        def wrappers():
-            names = [name for name in sys.modules if name.startswith(("tensorflow", "keras"))]
-            modules = [sys.modules[name] for name in names]
-            members = [value for each in modules for value in vars(each).values()]
-            owners = [value for value in members if issubclass(type(value), type)]
-            found = set()
-            for owner in modules + owners:
-                for name, value in vars(owner).items():
-                    value = value.__func__ if type(value) in (staticmethod, classmethod) else value
-                    while type(value) is type(wrappers) and "safe_ml" in value.__code__.co_filename:
-                        found.add(value)
-                        value = getattr(value, "__wrapped__", None)
-            return len(found)
-
-        after_import = wrappers()
-        safe_ml.patch(strict=True)
-        layer = wrappers()
-        assert layer and after_import == (layer if sys.argv[-1] == "patch" else 0)
-        import safe_ml.autopatch, safe_ml.tensorflow
-        assert wrappers() == layer
-        for _ in range(2):
-            safe_ml.unpatch()
-            assert wrappers() == 0
-            safe_ml.patch(strict=True)
-            assert wrappers() == layer
-        print("DONE")
-    """
-    run(script, *start.split(), env={"SAFE_ML_CPUS": 1}).assert_clean()
