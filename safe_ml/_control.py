@@ -30,6 +30,7 @@ def patch(
     """
     excluded = settings.fix_names(exclude or (), "exclude", _NAMES)
     names = _allowed(_NAMES) if only is None else settings.fix_names(only, "only", _NAMES)
+    _start_report()
     _excluded.difference_update(names)
     _excluded.update(excluded)
     for name in excluded:
@@ -56,7 +57,15 @@ def status() -> dict[str, FixStatus]:
 def patch_implicitly(framework: str | None = None) -> None:
     """Turn on one framework's fixes, or all, except those that the user has turned off."""
     names = [fix.name for fix in FIXES if framework is None or framework in fix.frameworks]
+    _start_report()
     REGISTRY.enable([name for name in _allowed(names) if name not in _excluded], strict=False)
+
+
+def _start_report() -> None:
+    if settings.wants_report():
+        from safe_ml import _run_report
+
+        _run_report.start()
 
 
 def _allowed(names: list[str]) -> list[str]:

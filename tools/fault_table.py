@@ -6,13 +6,12 @@ from pathlib import Path
 from safe_ml._fixes import FIXES
 
 README = Path(__file__).resolve().parent.parent / "README.md"
-HEADER = "| What you see | Affected versions | Fix |\n| --- | --- | --- |\n"
+HEADER = "| What you see | Seen on | Fix |\n| --- | --- | --- |\n"
 
 
 def table():
     rows = [
-        f"| {'<br>'.join(symptom.text for symptom in fix.symptoms)} | {fix.affected} "
-        f"| [{fix.name}](docs/faults/{fix.name}.md) |\n"
+        f"| {fix.symptoms[0].text} | {fix.affected} | [{fix.name}](docs/faults/{fix.name}.md) |\n"
         for fix in FIXES
     ]
     return HEADER + "".join(rows)

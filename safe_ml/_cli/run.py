@@ -1,4 +1,4 @@
-"""``safe-ml run``: becomes a plain Python whose start-up turns on the fixes.
+"""``safe-ml run``: becomes a command in which each Python's start-up turns on the fixes.
 
 Replacing this process leaves no wrapper to forward arguments, streams, signals or the status.
 """
@@ -7,6 +7,8 @@ from __future__ import annotations
 
 import os
 import re
+import shutil
+import signal
 import subprocess
 import sys
 from importlib.util import find_spec
@@ -17,21 +19,78 @@ from safe_ml._fixes import FIXES
 
 _PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
 _BOOTSTRAP = os.path.join(_PACKAGE, "_bootstrap")
+# Tells the command's first Python to say so if it lacks safe_ml. sitecustomize.py reads and removes it.
+_EXPECTED = "_SAFE_ML_EXPECTED"
+# On Windows, exec starts a new process and ends this one at once, with status 0.
+_CAN_EXEC = os.name != "nt"
 
 
-def run(arguments: list[str]) -> NoReturn:
+def run(arguments: list[str], *, report: bool) -> NoReturn:
+    _check_that_fixes_can_start()
+    variables = dict(os.environ, PYTHONPATH=_python_path())
+    if report:
+        variables["SAFE_ML_REPORT"] = "1"
+    words = arguments[1:] if arguments[0] == "--" else arguments
+    program = _find_program(words[0]) if words else None
+    if program is None:
+        program, words = sys.executable, [sys.executable, *_own_interpreter_options(), *arguments]
+        _refuse_options_that_skip_startup(words[1:])
+    else:
+        variables[_EXPECTED] = "1"
+        if re.fullmatch(r"python[\d.]*(\.exe)?", os.path.basename(program)):
+            _refuse_options_that_skip_startup(words[1:])
+    _become(program, words[1:], variables)
+
+
+def _check_that_fixes_can_start() -> None:
+    """Python would only print an error from sitecustomize, and carry on unpatched."""
     if not find_spec("wrapt"):
         raise settings.SettingError(
             f"the fixes need wrapt, which {sys.executable} lacks. Run: {sys.executable} -m pip install wrapt"
         )
-    # Python would only print an error from sitecustomize, and carry on unpatched.
+    settings.wants_report()
     disabled = settings.disabled_fixes([fix.name for fix in FIXES])
     for fix in FIXES:
         if fix.name not in disabled:
             fix.check_settings()
-    arguments = [*_own_interpreter_options(), *arguments]
-    _refuse_options_that_skip_startup(arguments)
-    os.execve(sys.executable, [sys.executable, *arguments], dict(os.environ, PYTHONPATH=_python_path()))
+
+
+def _find_program(word: str) -> str | None:
+    """Return the executable that `word` names, or None if it is for Python: an option or a script."""
+    if word.startswith("-") or word.endswith(".py") or os.path.exists(os.path.join(word, "__main__.py")):
+        return None
+    if os.path.isfile(word):
+        return os.path.join(os.curdir, word) if _is_foreign_program(word) else None
+    # Beside our own Python comes last, for an environment that has not been activated.
+    program = shutil.which(word) or shutil.which(word, path=os.path.dirname(sys.executable))
+    if program is None and not os.path.exists(word):
+        raise settings.SettingError(f"{word!r} is neither a script here nor a command on PATH")
+    return program
+
+
+def _is_foreign_program(path: str) -> bool:
+    """Whether the file is a native program, or a script in another language."""
+    if not os.access(path, os.X_OK):
+        return False
+    with open(path, "rb") as file:
+        start = file.readline(256)
+    # The native formats of Linux, macOS and Windows.
+    native = start.startswith((b"\x7fELF", b"\xcf\xfa\xed\xfe", b"\xca\xfe\xba\xbe", b"MZ\x90"))
+    return native or (start.startswith(b"#!") and b"python" not in start)
+
+
+def _become(program: str, arguments: list[str], variables: dict[str, str]) -> NoReturn:
+    if not _CAN_EXEC:
+        child = subprocess.Popen([program, *arguments], env=variables)
+        signal.signal(signal.SIGINT, signal.SIG_IGN)  # The console sends Ctrl-C to the command too.
+        sys.exit(child.wait())
+    # Python ignores these two, and a command would inherit that.
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(number, signal.SIG_DFL)
+    try:
+        os.execve(program, [program, *arguments], variables)
+    except OSError as error:
+        raise settings.SettingError(f"{program} cannot be started: {error.strerror}") from error
 
 
 def _own_interpreter_options() -> list[str]:

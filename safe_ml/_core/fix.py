@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from safe_ml._core.report import Reporter
 
@@ -11,6 +11,20 @@ if TYPE_CHECKING:
 
     # Installed versions by import name, and Python's under "python".
     Versions = Mapping[str, tuple[int, ...]]
+
+
+# How a fault strikes on this machine: any ordinary job, or only one that uses some feature.
+CRASH, SLOW, IF_USED = "crash", "slow", "if used"
+
+_CHECK_THAT_IT_APPLIED = (
+    "Run the job again with 'safe-ml run --report', which reaches its children too and shows whether the "
+    "fix applied in time. If it did, see what is not promised in docs/faults/{}.md."
+)
+
+
+class Risk(NamedTuple):
+    why: str
+    severity: str = IF_USED
 
 
 class NotNeeded(Exception):
@@ -73,11 +87,12 @@ class Fix:
         cause: Why stock fails, in one sentence.
         remedy: What the fix does, in one sentence.
         affected: The versions on which the fault was seen.
-        symptoms: What the user sees.
-        risk: Says why the fault applies to these installed versions, or returns None. It must
+        symptoms: What the user sees. The first stands in the README, so it is the usual one, and short.
+        risk: Says why and how the fault applies to these installed versions, or returns None. It must
             not import a framework, so unlike the hooks it has to go by version numbers.
         obstacle: Likewise, returns a problem that no patch can remove here, and its remedy.
         check_settings: Raises SettingError for a bad value, before the fix is turned on.
+        next_step: What to do if the symptom appears although safe_ml is on.
     """
 
     def __init__(
@@ -90,9 +105,10 @@ class Fix:
         remedy: str,
         affected: str,
         symptoms: Sequence[Symptom],
-        risk: Callable[[Versions], str | None],
+        risk: Callable[[Versions], Risk | str | None],
         obstacle: Callable[[Versions], tuple[str, str] | None] = lambda _: None,
         check_settings: Callable[[], object] = lambda: None,
+        next_step: str = "",
     ) -> None:
         self.name = name
         self.package = "safe_ml._fixes." + name.replace("-", "_")
@@ -106,3 +122,4 @@ class Fix:
         self.risk = risk
         self.obstacle = obstacle
         self.check_settings = check_settings
+        self.next_step = next_step or _CHECK_THAT_IT_APPLIED.format(name)

@@ -8,10 +8,14 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from types import TracebackType
+    from typing import Callable
 
 _INFO, _WARNING = 20, 30
 # What status() shows of one fix. A job that recovers all day must not collect a line for each time.
 _MOST_NOTES = 12
+
+# Told of all that any fix says, and whether it is a decision. SAFE_ML_REPORT sets it.
+listener: Callable[[str, bool], None] = lambda message, is_decision: None  # noqa: E731
 
 
 def _log(level: int, message: str) -> None:
@@ -47,19 +51,22 @@ class Reporter:
 
     def decided(self, message: str, *, subject: str = "") -> None:
         """Log a choice at INFO, unless it repeats the last one. It replaces that `subject`'s older note."""
-        # Until something has imported logging, no handler can be listening.
-        if self._note(subject or message, message) and "logging" in sys.modules:
-            _log(_INFO, message)
+        if self._note(subject or message, message):
+            listener(message, True)
+            if "logging" in sys.modules:  # Until then, no handler can be listening.
+                _log(_INFO, message)
 
     def recovered(self, message: str) -> None:
         """Log one line about a fault that the program has survived."""
         self.recoveries += 1
         self._last_recovery = message
+        listener(message, False)
         _log(_WARNING, message)
 
     def warn(self, message: str) -> None:
         """Tell the user about something that they have to mend."""
         self._note(message, message)
+        listener(message, False)
         warn(message)
 
     def failed(self, error: Exception) -> None:
@@ -86,8 +93,9 @@ class Reporter:
     def _note(self, subject: str, message: str) -> bool:
         if self._notes.get(subject) == message:
             return False
-        if subject in self._notes or len(self._notes) < _MOST_NOTES:
-            self._notes[subject] = message
+        self._notes[subject] = message
+        for oldest in list(self._notes)[:-_MOST_NOTES]:
+            self._notes.pop(oldest, None)
         return True
 
 

@@ -27,6 +27,13 @@ def disabled_fixes(known: Sequence[str]) -> list[str]:
     return fix_names(os.environ.get("SAFE_ML_DISABLE", ""), "SAFE_ML_DISABLE", known)
 
 
+def wants_report() -> bool:
+    text = os.environ.get("SAFE_ML_REPORT", "").strip()
+    if text not in ("", "0", "1"):
+        raise SettingError(f"SAFE_ML_REPORT is {text!r}; it accepts 0 or 1")
+    return text == "1"
+
+
 def whole_number(variable: str, minimum: int = 1) -> int | None:
     """Return the variable's value, or None if it is unset or empty."""
     text = os.environ.get(variable, "").strip()

@@ -1,4 +1,4 @@
-"""The CPU quota and task limit of this process's control groups, v1 and v2, ancestors included."""
+"""The CPU, task and memory limits of this process's control groups, v1 and v2, ancestors included."""
 
 from __future__ import annotations
 
@@ -29,6 +29,15 @@ def task_headrooms(root: str = "") -> Iterator[Reading]:
         if most is not None:
             current = number(read(f"{root}{folder}/pids.current")) or 0
             yield Reading(max(0, most - current), f"cgroup pids.max of {most} in {folder}")
+
+
+def memory_limits(root: str = "") -> Iterator[Reading]:
+    """Yield each limit, in bytes."""
+    for folder in _folders("memory", root):
+        for file in ("memory.max", "memory.limit_in_bytes"):
+            size = number(read(f"{root}{folder}/{file}"))
+            if size:
+                yield Reading(size, f"cgroup {file} in {folder}")
 
 
 def _folders(controller: str, root: str) -> Iterator[str]:

@@ -1,4 +1,5 @@
 import json
+import re
 import sys
 
 import pytest
@@ -26,6 +27,10 @@ def doctor(tmp_path):
 
 def fixes(findings):
     return {fault["fix"] for fault in findings["faults"]}
+
+
+def severities(findings):
+    return {fault["fix"]: fault["severity"] for fault in findings["faults"]}
 
 
 def test_nothing_installed_is_healthy(doctor):
@@ -60,10 +65,48 @@ def test_what_no_patch_can_fix_comes_with_a_remedy(doctor, distributions, env, r
 def test_it_sets_stocks_threads_against_the_headroom(doctor):
     host = big_host(tasks=400)
     _, findings = doctor("tensorflow-2.22.0", prefix=host)
-    assert "thread-budget" in fixes(findings)
+    assert severities(findings)["thread-budget"] == "crash"
     assert findings["stock_threads"] > findings["limits"]["thread_headroom"]["value"]
     _, text = doctor(prefix=host, text=True)
+    assert text.startswith("An ordinary job is likely to crash here")
+    assert text.index("thread-budget") < text.index("Only if you use the feature")
     assert "RLIMIT_NPROC" in text and "/dev/shm" in text and max(map(len, text.splitlines())) <= 80
+
+
+@pytest.mark.skipif(not can_simulate(), reason="needs Linux and a C compiler")
+def test_a_cpu_limit_slows_and_each_number_has_its_source(doctor):
+    env = {"SLURM_CPUS_PER_TASK": 2, "SAFE_ML_JOBS": 3}
+    _, findings = doctor("tensorflow-2.22.0", prefix=big_host(), **env)
+    assert severities(findings)["thread-budget"] == "slow"
+    assert findings["limits"]["cpus"] == {"value": 2, "source": "SLURM_CPUS_PER_TASK"}
+    assert findings["jobs"] == {"value": 3, "source": "SAFE_ML_JOBS"}
+
+
+def test_a_healthy_machine_gets_one_line_for_each_feature(doctor):
+    installed = ("tensorflow-2.16.2", "tensorflow_io-0.37.1", "mxnet-1.9.1", "torch-2.13.0", "jax-0.4.13")
+    status, findings = doctor(*installed)
+    assert status == 1 and set(severities(findings).values()) == {"if used"}
+    verdict, features, *_ = doctor(text=True)[1].split("\n\n")
+    assert verdict == findings["verdict"] and len(features.splitlines()) == 1 + len(findings["faults"])
+
+
+def test_it_speaks_only_of_what_is_installed(doctor):
+    _, text = doctor("torch-2.13.0", text=True, SAFE_ML_MAX_THREADS=500)
+    assert "torch-loader" in text and not re.search("(?i)keras|tensorflow|mxnet|jax", text)
+
+
+@pytest.mark.parametrize("build", ["nvidia_tensorflow-1.15.5+nv22.12", "intel_tensorflow_avx512-2.9.1"])
+def test_vendor_builds(doctor, build):
+    assert doctor(build)[1]["installed"]["tensorflow"] == build.partition("-")[2]
+
+
+@pytest.mark.parametrize("source, found", [('__version__ = "1.3.0"', "1.3.0"), ("", "unknown")])
+def test_a_source_install_has_no_metadata(doctor, tmp_path, source, found):
+    (tmp_path / "mxnet").mkdir()
+    (tmp_path / "mxnet" / "__init__.py").touch()
+    (tmp_path / "mxnet" / "libinfo.py").write_text(source)
+    _, findings = doctor()
+    assert findings["installed"]["mxnet"] == found and "mxnet-loader" in fixes(findings)
 
 
 def test_it_finds_the_real_frameworks_without_importing_them():

@@ -1,13 +1,17 @@
 import gzip
 import io
 import json
+import os
+import re
+import subprocess
 import sys
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from safe_ml._cli import explain, log_reader
+from safe_ml._cli import log_reader, log_search
+from safe_ml._fixes import FIXES
 from tests.helpers import run_command
 
 EXPLAIN = [sys.executable, "-m", "safe_ml", "explain"]
@@ -26,7 +30,7 @@ CRASHES = {
 
 
 def found(data):
-    return [(each["fix"], each["line"]) for each in explain._search(log_reader.blocks(io.BytesIO(data)))]
+    return [(each.fix, each.line) for each in log_search.search(log_reader.blocks(io.BytesIO(data)), "log")]
 
 
 @given(
@@ -82,3 +86,76 @@ def test_statuses_and_standard_input(tmp_path):
     assert run_command([*EXPLAIN, "-"], stdin="all is well").status == 1
     missing = run_command([*EXPLAIN, tmp_path / "absent"])
     assert missing.status == 2 and "absent" in missing.stderr and "Traceback" not in missing.stderr
+
+
+def explain_json(*paths):
+    outcome = run_command([*EXPLAIN, "--json", *paths])
+    return outcome, json.loads(outcome.stdout or '{"findings": []}')["findings"]
+
+
+def test_several_files_and_folders(tmp_path):
+    (tmp_path / "run" / "ranks").mkdir(parents=True)
+    logs = {
+        "alone.log": "thread-budget",
+        "run/slurm-1.out": "s3-exit",
+        "run/ranks/0": "s3-exit",
+        "run/weights.pt": "mxnet-import",
+    }
+    for name, fix in logs.items():
+        (tmp_path / name).write_text(CRASHES[fix])
+    os.mkfifo(tmp_path / "run" / "pipe")
+    outcome, findings = explain_json(tmp_path / "alone.log", tmp_path / "run")
+    assert outcome.status == 0
+    assert [(os.path.relpath(each["file"], tmp_path), each["fix"]) for each in findings] == [*logs.items()][
+        :3
+    ]
+    text = run_command([*EXPLAIN, "run"], cwd=tmp_path).stdout
+    assert "s3-exit (run/slurm-1.out, line 1)" in text and "run/ranks/0" in text and text.count("Cause") == 1
+    outcome, findings = explain_json(tmp_path / "absent", tmp_path / "alone.log")
+    assert (outcome.status, len(findings)) == (2, 1) and "absent" in outcome.stderr
+
+
+@pytest.mark.parametrize("lines", [200, 300_000])
+@pytest.mark.parametrize("crash, status", [(CRASHES["s3-exit"], 0), ("", 2)])
+def test_a_gzip_file_that_was_cut_short_is_read_as_far_as_it_goes(tmp_path, lines, crash, status):
+    packed = gzip.compress(("a\n" + crash + "".join(f"line {n}\n" for n in range(lines))).encode())
+    (tmp_path / "cut.gz").write_bytes(packed[: len(packed) // 2])
+    outcome, findings = explain_json(tmp_path / "cut.gz")
+    assert outcome.status == status and [each["line"] for each in findings] == [2] * bool(crash)
+    assert "cut.gz is a damaged gzip file" in outcome.stderr
+
+
+@pytest.mark.parametrize("fix", FIXES, ids=lambda fix: fix.name)
+def test_no_pattern_can_rescan_a_long_line(fix):
+    """An open-ended run of almost any character takes quadratic time on a line that repeats its start."""
+    for symptom in fix.symptoms:
+        for pattern in filter(None, [symptom.pattern, symptom.near]):
+            assert not re.search(r"((?<!\\)\.|\\[SwWD]|\[\^[^]]*\])([*+]|\{\d*,\})", pattern), pattern
+
+
+def test_a_log_with_one_huge_line():
+    log = "a\n" + CRASHES["thread-budget"] + "finalizing GeneratorDataset iterator: " * 100_000
+    assert found(log.encode()) == [("thread-budget", 2)]
+
+
+@pytest.mark.parametrize(
+    "sign, is_on",
+    [
+        ("RuntimeWarning: safe_ml: too late to shrink", True),
+        ("safe_ml[41]: peak threads: 3", True),
+        ('  File "/env/safe_ml/_core/patches.py", line 50, in wrapper', True),
+        ("ModuleNotFoundError: No module named 'safe_ml'", False),
+        ("safe-ml: /usr/bin/python lacks safe_ml, so it runs without the fixes", False),
+    ],
+)
+def test_a_user_who_has_it_on_is_not_told_to_turn_it_on(sign, is_on):
+    text = " ".join(run_command(EXPLAIN, stdin=f"{sign}\n{CRASHES['s3-exit']}").stdout.split())
+    assert ("was already on" in text, "Start the job with" in text) == (is_on, not is_on)
+
+
+def test_a_closed_pipe_ends_it_quietly():
+    reading, writing = os.pipe()
+    os.close(reading)
+    done = subprocess.run(EXPLAIN, input=CRASHES["s3-exit"].encode(), stdout=writing, stderr=subprocess.PIPE)
+    os.close(writing)
+    assert (done.returncode, done.stderr) == (0, b"")

@@ -1,3 +1,4 @@
+import os
 import signal
 import subprocess
 import sys
@@ -87,6 +88,49 @@ def test_a_child_that_lacks_safe_ml_starts_normally(tmp_path):
         assert (outcome.status, outcome.stdout, outcome.stderr) == (0, "1\n", "")
 
 
+@pytest.mark.parametrize("command", [[sys.executable], ["env", sys.executable], ["--", "python"], ["./job"]])
+def test_any_command_gets_the_fixes_and_keeps_its_status(tmp_path, command):
+    write(tmp_path, "job", f'#!/bin/sh\nexec "{sys.executable}" "$@"').chmod(0o755)
+    (tmp_path / "env").mkdir()  # A folder of the command's name, which Python could not run.
+    code = f"{STATE}; import sys; print(sys.argv[1:]); sys.exit(7)"
+    path = {"PATH": os.path.dirname(sys.executable) + os.pathsep + os.defpath}
+    outcome = run_command([*RUN, *command, "-c", code, "a b", "--report"], cwd=tmp_path, env=path)
+    assert (outcome.status, outcome.stdout, outcome.stderr) == (7, "waiting\n['a b', '--report']\n", "")
+
+
+def test_a_tool_beside_our_python_is_found_without_activation(tmp_path):
+    write(tmp_path, "test_it.py", f"def test():\n    {STATE}")
+    outcome = run_command([*RUN, "pytest", "-qs"], cwd=tmp_path, env={"PATH": tmp_path})
+    assert outcome.status == 0 and "waiting" in outcome.stdout, outcome
+
+
+@pytest.mark.parametrize("name", ["env", "env/__main__.py"])
+def test_a_python_script_wins_over_a_command_of_its_name(tmp_path, name):
+    (tmp_path / name).parent.mkdir(exist_ok=True)
+    write(tmp_path, name, f"#!/no/such/python\n{STATE}").chmod(0o755)
+    assert run_command([*RUN, "env"], cwd=tmp_path).stdout == "waiting\n"
+
+
+def test_a_command_does_not_inherit_pythons_ignored_signals():
+    outcome = run_command([*RUN, "sh", "-c", "kill -PIPE $$"])
+    assert outcome.status == -signal.SIGPIPE
+
+
+def test_a_command_whose_python_lacks_safe_ml_says_so_once(tmp_path):
+    venv.create(tmp_path / "empty", symlinks=True)
+    code = "import subprocess, sys; subprocess.call([sys.executable, '-c', 'print(1)'])"
+    outcome = run_command([*RUN, "empty/bin/python", "-c", code], cwd=tmp_path, env={"PYTHONPATH": ""})
+    assert (outcome.status, outcome.stdout) == (0, "1\n")
+    assert outcome.stderr.count("lacks safe_ml, so it runs without the fixes") == 1
+
+
+def test_without_exec_it_waits_and_passes_on_the_status():
+    launcher = "from safe_ml._cli import main, run; run._CAN_EXEC = False; main()"
+    code = f"import sys, time; time.sleep(0.2); {STATE}; sys.exit(7)"
+    outcome = run_command([sys.executable, "-c", launcher, "run", "-c", code])
+    assert (outcome.status, outcome.stdout) == (7, "waiting\n")
+
+
 def test_it_refuses_to_run_without_wrapt(tmp_path):
     venv.create(tmp_path, symlinks=True)
     outcome = run_command([tmp_path / "bin/python", *RUN[1:], "-c", "print('ran')"], cwd=ROOT)
@@ -97,6 +141,10 @@ def test_it_refuses_to_run_without_wrapt(tmp_path):
     "words, env, message",
     [
         ([], {}, "usage: safe-ml run"),
+        (["--report"], {}, "usage: safe-ml run"),
+        (["no-such-command"], {}, "neither a script here nor a command"),
+        ([sys.executable, "-I", "program.py"], {}, "with -I, Python skips"),
+        (["program.py"], {"SAFE_ML_REPORT": "yes"}, "SAFE_ML_REPORT is 'yes'; it accepts 0 or 1"),
         (["-uI", "program.py"], {}, "with -uI, Python skips"),
         (["-X", "dev", "-E", "program.py"], {}, "with -E, Python skips"),
         (["program.py"], {"SAFE_ML_CPUS": "many"}, "SAFE_ML_CPUS is 'many'"),

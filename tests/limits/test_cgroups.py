@@ -112,3 +112,15 @@ def test_the_budget_names_the_tightest_cgroup(tmp_path, monkeypatch):
     limits = read_limits(tree(tmp_path, SOUND))
     assert (limits.cpus, limits.cpus_source) == (1, "cgroup CPU quota in /cg/job/cpu.max")
     assert (limits.tasks.headroom(), limits.tasks.source) == (40, "cgroup pids.max of 100 in /cg")
+
+
+@pytest.mark.parametrize("v2", [True, False])
+def test_memory_limits(tmp_path, v2):
+    file = "memory.max" if v2 else "memory.limit_in_bytes"
+    files = {
+        "proc/self/cgroup": "0::/job/step\n" if v2 else "4:memory:/job/step\n",
+        "proc/self/mountinfo": (V2_MOUNT if v2 else V1_MOUNT).format(top="/", at="/cg", controllers="memory"),
+        f"cg/job/{file}": "4096\n",
+        f"cg/job/step/{file}": "max\n",
+    }
+    assert list(cgroups.memory_limits(tree(tmp_path, files))) == [(4096, f"cgroup {file} in /cg/job")]

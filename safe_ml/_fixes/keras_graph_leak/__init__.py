@@ -4,18 +4,18 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from safe_ml._core.fix import After, Fix, Symptom
+from safe_ml._core.fix import After, Fix, Risk, Symptom
 
 if TYPE_CHECKING:
     from safe_ml._core.fix import Versions
 
 
-def _risk(versions: Versions) -> str | None:
+def _risk(versions: Versions) -> Risk | None:
     tensorflow = versions.get("tensorflow", ())
     if (2, 9) <= tensorflow < (2, 22):
-        return "every model that is fitted and dropped leaves its graphs in memory"
+        return Risk("models that are fitted and dropped stay in memory")
     if tensorflow >= (2,):
-        return "a dropped model that uses a custom gradient, as swish does, leaves its graphs in memory"
+        return Risk("dropped models that use swish stay in memory")
     return None
 
 
@@ -32,9 +32,9 @@ FIX = Fix(
     ],
     cause="Each traced custom gradient stays in a global registry, where it holds its whole graph.",
     remedy="Makes the graph own its custom gradients, so that both go with the model.",
-    affected="TensorFlow 2.9 to 2.18; 2.5 and 2.22 only with swish or another custom gradient",
+    affected="TensorFlow 2.5 to 2.22",
     symptoms=[
-        Symptom("Memory grows with each model that is built and fitted, despite `clear_session()`"),
+        Symptom("Memory grows with each model, despite `clear_session()`"),
         Symptom(
             "`Exception ignored in: <function AtomicFunction.__del__` ... "
             "`TypeError: 'NoneType' object is not subscriptable`",

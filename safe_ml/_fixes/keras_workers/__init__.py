@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from safe_ml._core.fix import After, Fix, Symptom
+from safe_ml._core.fix import After, Fix, Risk, Symptom
 
 if TYPE_CHECKING:
     from safe_ml._core.fix import Versions
@@ -13,9 +13,9 @@ if TYPE_CHECKING:
 _KERAS_2 = ("keras.src", "keras", "tf_keras.src", "tensorflow.python.keras")
 
 
-def _risk(versions: Versions) -> str | None:
+def _risk(versions: Versions) -> Risk | None:
     if versions.get("tensorflow") or versions.get("keras"):
-        return "with use_multiprocessing=True, fit waits for ever for a worker that was killed"
+        return Risk("fit hangs if a multiprocessing worker is killed")
     return None
 
 
@@ -39,9 +39,9 @@ FIX = Fix(
     ],
     cause="Keras's process pool never reports a killed worker's batch, and stays up when a call raises.",
     remedy="Makes a lost batch again or raises, naming the signal, and stops the workers of a failed call.",
-    affected="Keras 2 (TensorFlow 1.15 to 2.15) and Keras 3.3 to 3.16",
+    affected="Keras 2.2 to 3.16",
     symptoms=[
-        Symptom("`fit`, `evaluate` or `predict` hangs with `use_multiprocessing=True`"),
+        Symptom("`fit` hangs with `use_multiprocessing=True`"),
         Symptom("`Keras_worker` processes stay alive after `fit` has raised"),
     ],
     risk=_risk,

@@ -32,6 +32,7 @@ def supervise_pools(module: Any, patches: Patches) -> None:
 
 def watch_calls(module: Any, patches: Patches) -> None:
     _require_linux()
+    check_names(module, ["Model"])
     # Where the *_generator methods exist they may not go through the others.
     for name in (*_CALLS, *(name + "_generator" for name in _CALLS)):
         if hasattr(module.Model, name):
@@ -70,7 +71,8 @@ def _choose_pool(
 
 
 def _supervised_pool(module: Any, workers: int, repeatable: bool, datasets: Any, seed: Any) -> Any:
-    from safe_ml._fixes.keras_workers.pool_adapter import CallJob, PoolAdapter
+    from safe_ml._fixes.keras_workers.pool_adapter import PoolAdapter
+    from safe_ml._workers.pool_adapter import CallJob
 
     pool_class = module.get_pool_class(True) if hasattr(module, "get_pool_class") else multiprocessing.Pool
     context = getattr(pool_class, "__self__", None)

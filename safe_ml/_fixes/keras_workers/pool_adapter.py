@@ -3,49 +3,25 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import math
 import multiprocessing
-import pickle
 import queue
 import time
 from multiprocessing.reduction import ForkingPickler
 from typing import TYPE_CHECKING, Any, Callable
 
 from safe_ml._fixes.keras_workers import FIX
-from safe_ml._workers import memory, packing
-from safe_ml._workers.child import Job
+from safe_ml._workers.pool_adapter import read_result
 from safe_ml._workers.processes import ProcessPool
 from safe_ml._workers.tasks import Task
 
 if TYPE_CHECKING:
+    from safe_ml._workers.memory import Parcel
+    from safe_ml._workers.pool_adapter import CallJob
     from safe_ml._workers.worker import ProcessTask
 
 # Keras's default max_queue_size.
 _USUAL_DEPTH = 10
-
-
-class CallJob(Job):
-    def __init__(self, context: Any, initializer: Callable[[], object]) -> None:
-        self.start_method = context.get_start_method()
-        self._initializer = initializer
-
-    def set_up(self) -> None:
-        self._initializer()
-
-    def run(self, request: bytes) -> packing.Package:
-        function, args = pickle.loads(request)
-        # Pickled just as multiprocessing would, so that the batch arrives as it does on stock.
-        return packing.Package(ForkingPickler.dumps(function(*args)), {memoryview: _as_bulk})
-
-
-def _as_bulk(pickled: memoryview) -> packing.Bulk:
-    size = len(pickled)
-    return packing.Bulk(size, size, lambda target: ctypes.memmove(target, memory.address_of(pickled), size))
-
-
-def _unpickle(address: int, size: int) -> object:
-    return pickle.loads((ctypes.c_char * size).from_address(address))
 
 
 class PoolAdapter:
@@ -146,11 +122,11 @@ class AsyncResult:
         self._pending = None
         return True
 
-    def _open(self, outcome: memory.Parcel | BaseException) -> None:
+    def _open(self, outcome: Parcel | BaseException) -> None:
         if isinstance(outcome, BaseException):
             self._error = outcome
             return
         try:
-            self._value = packing.unpack(outcome.structure, outcome.address, _unpickle)
+            self._value = read_result(outcome)
         except Exception as error:
             self._error = error

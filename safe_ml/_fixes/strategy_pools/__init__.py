@@ -4,18 +4,18 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from safe_ml._core.fix import After, Fix, Symptom
+from safe_ml._core.fix import After, Fix, Risk, Symptom
 
 if TYPE_CHECKING:
     from safe_ml._core.fix import Versions
 
 
-def _risk(versions: Versions) -> str | None:
+def _risk(versions: Versions) -> Risk | None:
     tensorflow = versions.get("tensorflow", ())
     if tensorflow >= (2, 10):
-        return "each failed eager all-reduce leaves a thread pool running"
+        return Risk("each failed eager all-reduce leaves threads running")
     if tensorflow >= (2, 5):
-        return "every mirrored strategy leaves a thread pool open, which can raise Errno 9 at exit"
+        return Risk("a mirrored strategy can raise Errno 9 at exit")
     return None
 
 
@@ -28,7 +28,7 @@ FIX = Fix(
     affected="TensorFlow 2.5 to 2.22",
     symptoms=[
         Symptom(
-            "`Exception ignored in: <function Pool.__del__` ... `OSError: [Errno 9] Bad file descriptor`",
+            "`Bad file descriptor` in `Pool.__del__`, at exit",
             r"OSError: \[Errno 9\] Bad file descriptor",
             near=r"Pool\.__del__",
         )

@@ -1,0 +1,111 @@
+"""What doctor finds. The fields of these records are the keys of its JSON."""
+
+from __future__ import annotations
+
+import shutil
+from typing import NamedTuple
+
+from safe_ml._cli.installed import UNKNOWN, installed_versions
+from safe_ml._core import settings
+from safe_ml._core.fix import CRASH, SLOW, Risk
+from safe_ml._core.versions import parse_version
+from safe_ml._fixes import FIXES
+from safe_ml._fixes.thread_budget.sizes import stock_threads
+from safe_ml._limits import rlimits, schedulers
+from safe_ml._limits.budget import thread_budget
+
+SHARED_MEMORY = "/dev/shm"
+
+
+class Limit(NamedTuple):
+    value: int | None
+    source: str
+
+
+class Limits(NamedTuple):
+    cpus: Limit
+    thread_headroom: Limit
+    descriptors: Limit
+    shared_memory_bytes: Limit
+
+
+class Fault(NamedTuple):
+    fix: str
+    why: str
+    remedy: str
+    severity: str
+
+
+class Obstacle(NamedTuple):
+    problem: str
+    remedy: str
+
+
+class Diagnosis(NamedTuple):
+    verdict: str
+    installed: dict[str, str]
+    limits: Limits
+    jobs: Limit
+    visible_cpus: int
+    stock_threads: int
+    faults: list[Fault]
+    unfixable: list[Obstacle]
+
+
+def diagnose() -> Diagnosis:
+    installed = installed_versions()
+    faults, unfixable = _faults_and_obstacles(installed)
+    budget = thread_budget()
+    limits = Limits(
+        Limit(budget.cpus, budget.cpus_source),
+        Limit(budget.headroom, budget.headroom_source),
+        Limit(rlimits.soft_limit("RLIMIT_NOFILE"), "RLIMIT_NOFILE"),
+        Limit(_free_shared_memory(), f"free in {SHARED_MEMORY}"),
+    )
+    visible, verdict = budget.visible_cpus, _verdict(faults, unfixable)
+    return Diagnosis(verdict, installed, limits, _jobs(), visible, stock_threads(visible), faults, unfixable)
+
+
+def _faults_and_obstacles(installed: dict[str, str]) -> tuple[list[Fault], list[Obstacle]]:
+    versions = {name: (0,) if each == UNKNOWN else parse_version(each) for name, each in installed.items()}
+    disabled = settings.disabled_fixes([fix.name for fix in FIXES])
+    faults, unfixable = [], []
+    for fix in FIXES:
+        risk = fix.risk(versions)
+        if isinstance(risk, str):
+            risk = Risk(risk)
+        if risk:
+            faults.append(Fault(fix.name, risk.why, fix.remedy, risk.severity))
+        if risk and fix.name in disabled:
+            unfixable.append(Obstacle(f"SAFE_ML_DISABLE turns off {fix.name}.", "Take it out."))
+        obstacle = fix.obstacle(versions)
+        if obstacle:
+            unfixable.append(Obstacle(*obstacle))
+    return faults, unfixable
+
+
+def _verdict(faults: list[Fault], unfixable: list[Obstacle]) -> str:
+    severities = {fault.severity for fault in faults}
+    if unfixable:
+        return "Something here needs mending by hand: safe_ml alone is not enough."
+    if CRASH in severities:
+        return "An ordinary job is likely to crash here, unless it runs with safe_ml."
+    if SLOW in severities:
+        return "An ordinary job will run here, but more slowly than with safe_ml."
+    if faults:
+        return "An ordinary job will run here. Some features have faults that safe_ml fixes."
+    return "None of the faults that safe_ml knows applies here."
+
+
+def _jobs() -> Limit:
+    stated = settings.whole_number("SAFE_ML_JOBS")
+    if stated:
+        return Limit(stated, "SAFE_ML_JOBS")
+    return Limit(*schedulers.jobs_on_node() or (None, "no launcher"))
+
+
+def _free_shared_memory() -> int | None:
+    try:
+        return shutil.disk_usage(SHARED_MEMORY).free
+    except OSError:
+        return None

@@ -1,0 +1,73 @@
+"""Finds the fixes' symptoms in the text of one log, in time that follows its length."""
+
+from __future__ import annotations
+
+import re
+from bisect import bisect_left
+from typing import TYPE_CHECKING, Iterable, NamedTuple
+
+from safe_ml._cli.layout import HOW_TO_APPLY
+from safe_ml._fixes import FIXES
+
+if TYPE_CHECKING:
+    from safe_ml._core.fix import Fix, Symptom
+
+# How far before a message its traceback may begin, with other processes' lines in between.
+_NEAR_CHARACTERS = 1 << 14
+_EXCERPT_MARGIN = 80
+# One of our own lines, or one of our frames in a traceback.
+_SIGN_OF_SAFE_ML = re.compile(r"safe_ml(?:(?:\[\d{1,10}\])?: |[/\\]_(?:core|fixes|workers)[/\\])")
+
+
+class Finding(NamedTuple):
+    fix: str
+    line: int
+    text: str
+    cause: str
+    remedy: str
+    file: str
+    already_on: bool
+    next_step: str
+
+
+def search(blocks: Iterable[str], file: str) -> list[Finding]:
+    """Return each fix's first symptom, in the order of the log."""
+    places: dict[Fix, tuple[int, str]] = {}
+    before, lines_before, is_on = "", 0, False
+    for block in blocks:
+        text = before + block
+        is_on = is_on or bool(_SIGN_OF_SAFE_ML.search(block))
+        for fix in (fix for fix in FIXES if fix not in places):
+            matches = filter(None, (_first_match(each, text, len(before)) for each in fix.symptoms))
+            match = min(matches, key=lambda match: match.start(), default=None)
+            if match:
+                line = lines_before + text.count("\n", len(before), match.start()) + 1
+                places[fix] = line, _excerpt(text, match)
+        before, lines_before = text[-_NEAR_CHARACTERS:], lines_before + block.count("\n")
+    return [
+        Finding(
+            fix.name, *place, fix.cause, fix.remedy, file, is_on, fix.next_step if is_on else HOW_TO_APPLY
+        )
+        for fix, place in sorted(places.items(), key=lambda item: item[1])
+    ]
+
+
+def _first_match(symptom: Symptom, text: str, start: int) -> re.Match[str] | None:
+    if symptom.pattern is None:
+        return None
+    context: list[int] | None = None
+    for match in re.compile(symptom.pattern, re.MULTILINE).finditer(text, start):
+        if symptom.near is None:
+            return match
+        if context is None:
+            context = [each.start() for each in re.finditer(symptom.near, text, re.MULTILINE)]
+        if bisect_left(context, match.start() - _NEAR_CHARACTERS) < bisect_left(context, match.end()):
+            return match
+    return None
+
+
+def _excerpt(text: str, match: re.Match[str]) -> str:
+    lead = text[max(0, match.start() - _EXCERPT_MARGIN) : match.start()].rpartition("\n")[2]
+    trail = text[match.end() : match.end() + _EXCERPT_MARGIN].partition("\n")[0]
+    excerpt = lead + match.group()[: 3 * _EXCERPT_MARGIN] + trail
+    return "".join(character if character.isprintable() else " " for character in excerpt).strip()

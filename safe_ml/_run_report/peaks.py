@@ -1,0 +1,70 @@
+"""Samples this process's threads and descriptors, and keeps the peaks."""
+
+from __future__ import annotations
+
+import _thread
+import contextlib
+import errno
+import os
+import signal
+import sys
+import time
+from collections import Counter
+
+from safe_ml._limits import rlimits
+from safe_ml._limits.files import read
+
+# Short enough to catch the pool of an iterator that lives for one small epoch.
+_INTERVAL_SECONDS = 0.02
+# Listing descriptors costs more than counting threads, so it is done this many times less often.
+_DESCRIPTOR_STRIDE = 5
+UNNAMED = "unnamed (Python, BLAS, OpenMP)"
+
+
+class Sampler:
+    def __init__(self) -> None:
+        self.threads_by_pool: Counter[str] = Counter()
+        self.threads = self.descriptors = 0
+        self._running = sys.platform == "linux"
+        if self._running:
+            # With no room for a thread, there is still the sample at exit.
+            with contextlib.suppress(RuntimeError):
+                # Not threading's, which a program that joins every thread would wait for.
+                _thread.start_new_thread(self._run, ())
+
+    def stop(self) -> Sampler:
+        if self._running:
+            self._running = False
+            self._sample_threads()
+            self._sample_descriptors()
+        return self
+
+    def _run(self) -> None:
+        signal.pthread_sigmask(signal.SIG_BLOCK, range(1, signal.SIGSYS + 1))
+        turn = 0
+        while self._running:
+            self._sample_threads()
+            if turn % _DESCRIPTOR_STRIDE == 0:
+                self._sample_descriptors()
+            turn += 1
+            time.sleep(_INTERVAL_SECONDS)
+
+    def _sample_threads(self) -> None:
+        count = rlimits.own_threads()
+        if count > self.threads:
+            with contextlib.suppress(OSError):
+                own_name = read("/proc/self/comm")
+                names = filter(
+                    None, (read(f"/proc/self/task/{n}/comm") for n in os.listdir("/proc/self/task"))
+                )
+                self.threads_by_pool = Counter(
+                    UNNAMED if name == own_name else name.rstrip("\n0123456789_-/:. ") for name in names
+                )
+            self.threads = count
+
+    def _sample_descriptors(self) -> None:
+        try:
+            count = len(os.listdir("/proc/self/fd")) - 1  # Less the listing's own.
+        except OSError as error:
+            count = (rlimits.soft_limit("RLIMIT_NOFILE") or 0) if error.errno == errno.EMFILE else 0
+        self.descriptors = max(self.descriptors, count)
