@@ -71,7 +71,9 @@ def blocks(stream: Any) -> Iterator[str]:
     unfinished = ""
     for chunk in iter(lambda: text.read(_CHUNK), ""):
         # Without its NULs, ASCII text saved as UTF-16 reads like any other.
-        lines, end, unfinished = (unfinished + chunk.replace("\0", "")).rpartition("\n")
+        # A log copied from a web page has no-break spaces.
+        plain = chunk.replace("\0", "").replace("\xa0", " ")
+        lines, end, unfinished = (unfinished + plain).rpartition("\n")
         block = lines + end
         if len(unfinished) > _LONGEST_LINE:
             block, unfinished = block + unfinished, unfinished[-_OVERLAP:]

@@ -37,7 +37,7 @@ def found(data):
     st.sampled_from(sorted(CRASHES)),
     st.sampled_from(["\n", "\r\n", "\r"]),
     st.sampled_from(["", "3: ", "\x1b[31m[rank 0]\x1b[0m "]),
-    st.sampled_from([" ", "\x1b[0m \x1b[1;38;5;9m"]),
+    st.sampled_from([" ", "\xa0", "\x1b[0m \x1b[1;38;5;9m"]),
     st.integers(0, 300),
     st.binary(max_size=20).map(lambda noise: noise.replace(b"\r", b"").replace(b"\n", b"")),
 )
