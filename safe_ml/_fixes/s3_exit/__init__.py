@@ -4,26 +4,17 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from safe_ml._core.fix import After, Fix, Symptom
+from safe_ml._core.fix import After, Fix, Risk, Symptom
 
 if TYPE_CHECKING:
     from safe_ml._core.fix import Versions
 
 
-def _risk(versions: Versions) -> str | None:
-    if versions.get("tensorflow_io", ()) >= (0, 35) and not _obstacle(versions):
-        return "a program that uses s3:// aborts at exit with status 134"
-    return None
+def _risk(versions: Versions) -> Risk | None:
+    from safe_ml._common.tensorflow_io_versions import is_known_not_to_load
 
-
-def _obstacle(versions: Versions) -> tuple[str, str] | None:
-    from safe_ml._common import tensorflow_io_versions as compatibility
-
-    io, tensorflow = versions.get("tensorflow_io"), versions.get("tensorflow", ())
-    if io and io <= (0, 37, 1) and tensorflow >= compatibility.FIRST_TENSORFLOW_WITHOUT_IO:
-        return compatibility.cannot_load(
-            *(".".join(map(str, each)) for each in (io, tensorflow))
-        ), compatibility.REMEDY
+    if versions.get("tensorflow_io", ()) >= (0, 35) and not is_known_not_to_load(versions):
+        return Risk("a program that uses s3:// aborts at exit with status 134")
     return None
 
 
@@ -36,5 +27,4 @@ FIX = Fix(
     affected="tensorflow-io 0.35.0 to 0.37.1",
     symptoms=[Symptom("`pure virtual method called`, status 134", r"pure virtual method called")],
     risk=_risk,
-    obstacle=_obstacle,
 )

@@ -14,7 +14,6 @@ from safe_ml._common import tensorflow_io_versions as compatibility
 from safe_ml._core.fix import NotNeeded
 from safe_ml._fixes.s3_exit import FIX, symbols
 
-_PLUGIN = "libtensorflow_io_plugins.so"
 _SHUT_DOWN_LOGGING = b"_ZN3Aws5Utils7Logging18ShutdownAWSLoggingEv"
 _GET_LOGGER = b"_ZN3Aws5Utils7Logging12GetLogSystemEv"
 
@@ -62,7 +61,7 @@ class ExitGuard:
             raise OSError("the C library refused another exit handler")
         self._at_exit(self._libc.fflush)
         FIX.report.recovered(
-            f"{_PLUGIN} has no symbol table, so s3-exit will end this process before the native "
+            f"{compatibility.PLUGIN} has no symbol table, so s3-exit will end this process before the native "
             "destructors of the libraries loaded so far. SAFE_ML_DISABLE=s3-exit prevents that."
         )
 
@@ -79,11 +78,14 @@ def the_guard() -> ExitGuard:
 
 @functools.lru_cache(maxsize=None)
 def _find_guard() -> ExitGuard | str:
-    plugin = symbols.loaded_code(_PLUGIN)
+    plugin = symbols.loaded_code(compatibility.PLUGIN)
     if plugin:
         return ExitGuard(plugin)
     from tensorflow_io.python.ops.version_ops import version
 
     problem = compatibility.cannot_load(version, sys.modules["tensorflow"].__version__)
-    FIX.report.warn(f"{problem} {compatibility.REMEDY}")
+    if not compatibility.has_s3_scheme():
+        FIX.report.warn(
+            f"{problem}, so s3:// will not work without the fix s3-filesystem. {compatibility.REMEDY}"
+        )
     return problem

@@ -1,0 +1,167 @@
+"""Sees that what reads or writes s3:// is destroyed where and when it can call back into Python.
+
+None of this is set up until the program first uses s3://, and from then on it stays.
+"""
+
+from __future__ import annotations
+
+import _thread
+import atexit
+import contextlib
+import ctypes
+import gc
+import os
+import sys
+import traceback
+from typing import Any, Callable
+
+from safe_ml._common import iterator_exit
+from safe_ml._core import forks
+from safe_ml._fixes.s3_filesystem import FIX
+from safe_ml._fixes.s3_filesystem.calls import CALLS, LOCAL
+from safe_ml._fixes.s3_filesystem.interrupts import deferring_interrupts
+
+
+class Lifetimes:
+    def __init__(self, save_open_writers: Callable[[], None]) -> None:
+        # Destructors, with their objects, that came due inside a callback.
+        self.postponed: list[tuple[Callable[[Any], None], Any]] = []
+        self._save_open_writers = save_open_writers
+        self._first_pid: int | None = None
+        self._watched_pid: int | None = None
+        self._iterator_classes: tuple[type, ...] = ()
+        forks.in_forked_child(self._keep_postponed_for_ever)
+
+    def start(self) -> None:
+        if self._watched_pid == os.getpid():
+            return
+        self._watched_pid = os.getpid()
+        atexit.register(_AfterExitHandlers(self._end))
+        if self._first_pid is None:
+            self._first_pid = os.getpid()
+            with FIX.report.bookkeeping():
+                self._guard_destructors()
+
+    def _guard_destructors(self) -> None:
+        from tensorflow.python.client.session import BaseSession
+        from tensorflow.python.data.ops.iterator_ops import OwnedIterator
+        from tensorflow.python.data.ops.multi_device_iterator_ops import OwnedMultiDeviceIterator
+
+        self._iterator_classes = (OwnedIterator, OwnedMultiDeviceIterator)
+        for owner in self._iterator_classes:
+            # Left to itself an iterator may close its files while an exception is on its way up, and
+            # ctypes would lose that exception. Around a __del__, Python sets it aside.
+            self._guard(owner, iterator_exit.release)
+        self._guard(BaseSession, lambda _: None)
+
+    def _guard(self, owner: Any, release: Callable[[Any], None]) -> None:
+        """The collector can run inside a callback, on the very thread that a destructor waits for."""
+        original, is_finalizing = getattr(owner, "__del__", lambda _: None), sys.is_finalizing
+
+        def destroy(value: Any) -> None:
+            original(value)
+            if not is_finalizing():
+                release(value)
+
+        def on_delete(call: tuple[Any, ...]) -> None:
+            with contextlib.suppress(Exception):
+                if CALLS.on_this_thread():
+                    self.postponed.append((destroy, call[0]))
+                else:
+                    destroy(call[0])
+
+        # Once modules are emptied only the original can run.
+        guarded = deferring_interrupts(lambda call: original(*call) if is_finalizing() else on_delete(call))
+        owner.__del__ = guarded
+
+    def destroy_postponed(self) -> None:
+        # If no thread can start, a later callback tries again, and so does the exit.
+        with contextlib.suppress(RuntimeError):
+            _thread.start_new_thread(self._destroy_postponed, ())
+
+    def _destroy_postponed(self) -> None:
+        key: list[Any] = []
+        # The exit waits for this, though it is no callback and so names no thread.
+        CALLS.active[id(key)] = (0, LOCAL)
+        try:
+            with contextlib.suppress(IndexError):
+                while True:
+                    destroy, value = self.postponed.pop()
+                    destroy(value)
+        finally:
+            del CALLS.active[id(key)]
+
+    def _keep_postponed_for_ever(self) -> None:
+        if self.postponed:
+            _keep_for_ever(self.postponed)
+            self.postponed = []
+
+    def _end(self) -> None:
+        from tensorflow.python.client.session import BaseSession
+        from tensorflow.python.ops.summary_ops_v2 import SummaryWriter
+
+        if CALLS.exiting_thread:
+            return
+        is_child = os.getpid() != self._first_pid
+        # Searching once, here, spares every program the cost of tracking these.
+        gc.unfreeze()
+        kinds = {*self._iterator_classes, BaseSession, SummaryWriter}
+        everything = gc.get_objects()
+        # By type, because isinstance would wake every lazy proxy in the process.
+        wanted = {kind for kind in set(map(type, everything)) if not kinds.isdisjoint(kind.__mro__)}
+        found = [each for each in everything if type(each) in wanted]
+        del everything
+        if is_child:
+            # They may be the parent's, whose threads a destructor would wait for in vain.
+            _keep_for_ever([(each, vars(each).copy()) for each in found])
+            found = []
+        for each in found:
+            # A writer that belongs to a graph has no _closed.
+            if isinstance(each, SummaryWriter) and not getattr(each, "_closed", True):
+                _attempt("flush a summary writer", each.flush)
+        CALLS.begin_exit()
+        for each in found:
+            if isinstance(each, self._iterator_classes):
+                _attempt("stop an iterator", iterator_exit.stop, each)
+            elif isinstance(each, BaseSession) and not _any_thread_is_in(BaseSession.__module__):
+                each.__del__()  # close() leaves its iterators running.
+        CALLS.wait_until_quiet()
+        self._save_open_writers()
+
+
+class _AfterExitHandlers:
+    """Acts when `atexit` drops it, which is after every handler has run and before the teardown.
+
+    A handler of our own would run before older ones, which may yet read an iterator or save a model.
+    """
+
+    def __init__(self, act: Callable[[], None]) -> None:
+        self._act = act
+        self._pid = os.getpid()
+
+    def __call__(self) -> None:
+        self._pid = os.getpid()
+
+    def __del__(self) -> None:
+        # multiprocessing drops the handlers that a child inherits, without calling them.
+        if self._pid == os.getpid():
+            self._act()
+
+
+def _attempt(what: str, action: Callable[..., object], *arguments: object) -> None:
+    from tensorflow.python.eager.context import eager_mode
+
+    try:
+        with eager_mode():
+            action(*arguments)
+    except Exception as error:
+        FIX.report.warn(f"could not {what} at exit: {error}")
+
+
+def _any_thread_is_in(module: str) -> bool:
+    frames = (frame for top in sys._current_frames().values() for frame, _ in traceback.walk_stack(top))
+    return any(frame.f_globals.get("__name__") == module for frame in frames)
+
+
+def _keep_for_ever(value: object) -> None:
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))

@@ -1,0 +1,119 @@
+"""Reads ranges of an object straight into TensorFlow's buffer."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import time
+from typing import Any, Callable, Iterator, NamedTuple
+
+from safe_ml._fixes.s3_filesystem.calls import CALLS
+from safe_ml._fixes.s3_filesystem.client import CLIENT, Location
+from safe_ml._fixes.s3_filesystem.status import FAILED_PRECONDITION, NOT_FOUND, OUT_OF_RANGE, UNKNOWN, Failure
+
+_CHUNK = 1 << 20
+# For a body that breaks off, which boto3 does not retry. As many attempts as its default for a request.
+_ATTEMPTS = 5
+_FIRST_PAUSE_S = 0.05
+_COMPARED_BYTES = 4096
+
+
+class _Version(NamedTuple):
+    etag: str | None
+    size: int
+
+
+class Reader:
+    """Never joins the bytes of two objects, but follows one that grows, as a log does."""
+
+    def __init__(self, where: Location) -> None:
+        self.where = where
+        self._version: _Version | None = None
+        # The offset and the value of the last bytes that were read.
+        self._last = (0, b"")
+
+    def read_into(self, address: int, offset: int, count: int) -> int:
+        """Return how many bytes there were, which is under `count` only at the end of the object."""
+        return self.read(offset, count, lambda at, data: ctypes.memmove(address + at, data, len(data)))
+
+    def read(self, offset: int, count: int, store: Callable[[int, bytes], object]) -> int:
+        """Pass each piece to `store`, with its distance from `offset`."""
+        done = fruitless = 0
+        while done < count:
+            response = self._get(offset + done, count - done)
+            if response is None:
+                break
+            before, problem = done, "the body ended early"
+            with contextlib.closing(response["Body"]):
+                start, version = _extent(response)
+                self._accept(version)
+                count = min(count, max(version.size - offset, done))
+                try:
+                    for data in _pieces(response["Body"], offset + done - start, count - done):
+                        store(done, data)
+                        done += len(data)
+                        tail = data[-_COMPARED_BYTES:]
+                        self._last = (offset + done - len(tail), tail)
+                except _BrokenBody as error:
+                    problem = str(error)
+            fruitless = fruitless + 1 if done == before else 0
+            if done < count and fruitless:
+                if fruitless == _ATTEMPTS:
+                    raise Failure(UNKNOWN, f"{self.where}: the download broke off repeatedly: {problem}")
+                time.sleep(_FIRST_PAUSE_S * 2**fruitless)
+        return done
+
+    def _get(self, offset: int, count: int) -> Any:
+        try:
+            return CLIENT.request("get_object", self.where, Range=f"bytes={offset}-{offset + count - 1}")
+        except Failure as failure:
+            if self._version and failure.code == NOT_FOUND:
+                raise Failure(NOT_FOUND, f"{self.where} was deleted while it was being read") from None
+            if failure.code != OUT_OF_RANGE:
+                raise
+        if self._version and offset < self._version.size:
+            raise self._replaced()
+        return None
+
+    def _accept(self, version: _Version) -> None:
+        known = self._version
+        if known and known != version and not (version.size > known.size and self._still_has_last_bytes()):
+            raise self._replaced()
+        self._version = version
+
+    def _still_has_last_bytes(self) -> bool:
+        offset, expected = self._last
+        found = bytearray()
+        Reader(self.where).read(offset, len(expected), lambda _, data: found.extend(data))
+        return found == expected
+
+    def _replaced(self) -> Failure:
+        return Failure(FAILED_PRECONDITION, f"{self.where} was replaced while it was being read")
+
+
+class _BrokenBody(Exception):
+    pass
+
+
+def _extent(response: Any) -> tuple[int, _Version]:
+    """Where the body starts, and of what it is a part. A server may ignore a range and send it all."""
+    if "ContentRange" not in response:
+        return 0, _Version(response.get("ETag"), response["ContentLength"])
+    span, _, size = response["ContentRange"].split()[-1].partition("/")
+    return int(span.partition("-")[0]), _Version(response.get("ETag"), int(size))
+
+
+def _pieces(body: Any, skip: int, count: int) -> Iterator[bytes]:
+    while count > 0:
+        CALLS.check_cancelled()
+        try:
+            data = body.read(min(_CHUNK, skip or count))
+        except Exception as error:
+            raise _BrokenBody(type(error).__name__) from None
+        if not data:
+            return
+        if skip:
+            skip -= len(data)
+        else:
+            count -= len(data)
+            yield data

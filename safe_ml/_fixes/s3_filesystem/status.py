@@ -1,0 +1,26 @@
+"""TensorFlow's status codes, and the exception that carries one."""
+
+from __future__ import annotations
+
+CANCELLED = 1
+UNKNOWN = 2
+INVALID_ARGUMENT = 3
+NOT_FOUND = 5
+PERMISSION_DENIED = 7
+RESOURCE_EXHAUSTED = 8
+FAILED_PRECONDITION = 9
+OUT_OF_RANGE = 11
+UNIMPLEMENTED = 12
+INTERNAL = 13
+UNAUTHENTICATED = 16
+
+# The attribute of a GFile that holds the code and the message of its last read, if that failed.
+READ_FAILURE = "_safe_ml_read_failure"
+
+
+class Failure(Exception):
+    """An error that TensorFlow will raise as the `OpError` of this code."""
+
+    def __init__(self, code: int, message: str) -> None:
+        super().__init__(message)
+        self.code = code
