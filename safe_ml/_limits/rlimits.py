@@ -6,6 +6,7 @@ import contextlib
 import os
 import re
 import sys
+from typing import Iterator
 
 from safe_ml._limits.files import number, read
 
@@ -43,21 +44,25 @@ def _threads_in(task_folder: os.stat_result) -> int:
     return max(1, task_folder.st_nlink - 2)
 
 
-def user_threads() -> int:
-    """Count the threads of all of this user's processes, as RLIMIT_NPROC does."""
+def user_processes() -> Iterator[tuple[int, int]]:
+    """Yield the id and the thread count of each of this user's processes."""
     try:
         processes = [name for name in os.listdir("/proc") if name.isdigit()]
     except OSError:
-        processes = []
-    user, total = os.getuid(), 0
+        return
+    user = os.getuid()
     for process in processes:
         try:
             folder = os.stat(f"/proc/{process}/task")
         except OSError:  # It has just ended.
             continue
         if folder.st_uid == user:
-            total += _threads_in(folder)
-    return max(total, own_threads())
+            yield int(process), _threads_in(folder)
+
+
+def user_threads() -> int:
+    """Count the threads of all of this user's processes, as RLIMIT_NPROC does."""
+    return max(sum(threads for _, threads in user_processes()), own_threads())
 
 
 def task_limit() -> int | None:

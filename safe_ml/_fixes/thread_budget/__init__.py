@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from safe_ml._core import settings
-from safe_ml._core.fix import After, Before, Fix, Symptom
+from safe_ml._core.fix import CRASH, SLOW, After, Before, During, Fix, Risk, Symptom
 
 if TYPE_CHECKING:
     from safe_ml._core.fix import Versions
@@ -14,22 +14,23 @@ if TYPE_CHECKING:
 def _check_settings() -> None:
     settings.whole_number("SAFE_ML_CPUS")
     settings.whole_number("SAFE_ML_MAX_THREADS")
+    settings.whole_number("SAFE_ML_JOBS")
 
 
-def _risk(versions: Versions) -> str | None:
-    from safe_ml._fixes.thread_budget.sizes import stock_threads
+def _risk(versions: Versions) -> Risk | None:
+    from safe_ml._fixes.thread_budget.sizes import OPENBLAS_MOST, stock_threads
     from safe_ml._limits.budget import thread_budget
 
-    if not versions.keys() & {"tensorflow", "jax"}:
+    if not versions.keys() & {"tensorflow", "jax", "mxnet", "torch"}:
         return None
-    budget = thread_budget()
-    stock = stock_threads(budget.visible_cpus)
-    if budget.headroom is not None and stock > budget.headroom:
-        return (
-            f"stock starts about {stock} threads, and the {budget.headroom_source} admits {budget.headroom}"
-        )
-    if budget.cpus < budget.visible_cpus:
-        return f"pools sized for {budget.visible_cpus} CPUs compete for {budget.cpus}, which slows the job"
+    cpus, _, headroom, source, visible = thread_budget()
+    job, stock = "job", min(visible, OPENBLAS_MOST) + visible * (5 if "jax" in versions else 1)
+    if "tensorflow" in versions:
+        job, stock = "fit on TFRecord files", stock_threads(visible)
+    if headroom is not None and stock > headroom:
+        return Risk(f"a stock {job} starts about {stock} threads, and the {source} admits {headroom}", CRASH)
+    if cpus < visible:
+        return Risk(f"pools sized for {visible} CPUs compete for {cpus}, which slows the job", SLOW)
     return None
 
 
@@ -46,17 +47,30 @@ def _obstacle(versions: Versions) -> tuple[str, str] | None:
 
 FIX = Fix(
     "thread-budget",
-    frameworks=["tensorflow", "tensorflow_io"],
+    frameworks=["tensorflow", "tensorflow_io", "mxnet", "torch"],
     hooks=[
-        Before("numpy", ".native_pools:size_blas"),
-        After("tensorflow.python.data.ops.dataset_ops", ".patch:size_pools"),
-        After("tensorflow.python.client.session", ".patch:check_sessions"),
-        After("tensorflow_io.python.ops", ".native_pools:size_s3_executor"),
-        After("jax._src.xla_bridge", ".native_pools:size_xla"),
+        *(Before(name, ".reservations:join_jobs") for name in ("tensorflow", "jax", "torch", "mxnet")),
+        During("numpy", ".native_pools:count_as_job"),
+        *(Before(name, ".native_pools:size_blas") for name in ("numpy", "tensorflow", "torch")),
+        After("torch", ".native_pools:size_torch"),
+        After("jax._src.xla_bridge", ".native_pools:size_xla", ["_backends", "backends"]),
+        During("tensorflow.python.pywrap_tensorflow", ".patch:size_globbing"),
+        After("tensorflow.python.eager.context", ".patch:size_eager_runtime", ["context_safe"]),
+        After("tensorflow.python.client.session", ".patch:size_sessions", ["BaseSession", "config_pb2"]),
+        After("tensorflow.python.client.device_lib", ".patch:size_device_listing"),
+        After("tensorflow.python.training.server_lib", ".patch:size_servers", ["c_api.TF_NewServer"]),
+        After("tensorflow.python.grappler.tf_optimizer", ".patch:size_graph_tools", ["OptimizeGraph"]),
+        After(
+            "tensorflow.python.data.ops.dataset_ops",
+            ".patch:size_iterators",
+            ["DatasetV2._inputs", "DatasetV2._functions", "DatasetV1._make_one_shot_iterator"],
+        ),
+        After("tensorflow.python.data.ops.snapshot_op", ".patch:size_snapshots"),
+        After("tensorflow.python.data.experimental.ops.snapshot", ".patch:size_snapshots"),
     ],
     cause="Thread pools are sized from the host's CPUs, whatever the task limit or CPU quota.",
-    remedy="Sizes each pool from the limits in force, and keeps the order of elements.",
-    affected="TensorFlow 1.15 to 2.22, JAX 0.12",
+    remedy="Sizes each pool from the limits in force and the jobs that share them.",
+    affected="TensorFlow 1.15 to 2.22, JAX 0.4.13 to 0.12, MXNet 1.9, PyTorch 2.13",
     symptoms=[
         Symptom(
             "`Thread tf_data_private_threadpool creation via pthread_create() failed`, status 134",
@@ -68,4 +82,6 @@ FIX = Fix(
     risk=_risk,
     obstacle=_obstacle,
     check_settings=_check_settings,
+    next_step="Run the job with 'safe-ml run --report' to see each pool's size. If several jobs start one "
+    "after another under this limit, set SAFE_ML_JOBS to their number.",
 )

@@ -1,101 +1,249 @@
-"""TensorFlow's intra-op and inter-op pools.
-
-They are sized through their variables, which every runtime in the process reads, and which
-``tf.config.threading`` and a session's config both override.
-"""
+"""TensorFlow's runtime: intra-op, inter-op, gRPC, and the pools that single calls start."""
 
 from __future__ import annotations
 
+import contextlib
 import os
 import sys
-from typing import TYPE_CHECKING, Any, Callable
+from typing import TYPE_CHECKING, Any, Callable, Iterator
 
-from safe_ml._fixes.thread_budget import FIX, nested_calls, variables
-from safe_ml._fixes.thread_budget.native_pools import IMPORT_FIRST
-from safe_ml._fixes.thread_budget.reservations import RESERVATIONS, no_room, warn_if_too_large
-from safe_ml._fixes.thread_budget.sizes import pool_sizes
+from safe_ml._core.imports import on_first_call
+from safe_ml._core.versions import parse_version
+from safe_ml._fixes.thread_budget import FIX, variables
+from safe_ml._fixes.thread_budget.reservations import (
+    IMPORT_FIRST,
+    RESERVATIONS,
+    limits_in_force,
+    no_room,
+    report_resize,
+    require_task_limit,
+    warn_if_too_large,
+)
+from safe_ml._fixes.thread_budget.sizes import computing_pool, inter_op_pool
+from safe_ml._limits import affinity
 from safe_ml._limits.files import number
 
 if TYPE_CHECKING:
     from safe_ml._core.patches import Patches
+    from safe_ml._limits.budget import Limits
 
 _INTRA, _INTER = "TF_NUM_INTRAOP_THREADS", "TF_NUM_INTEROP_THREADS"
-# What the runtime starts besides the two pools, in order to run a first function.
-_HELPER_THREADS = 3
+_INTRA_DIVISOR = 4
+# One intra-op thread, two inter-op threads, and the thread that folds constants.
+_SMALLEST_RUNTIME = 4
+_GRPC_STOCK_QUEUES = 64
+
+# TensorFlow reads each variable once, in whichever call first starts a part of its runtime.
+_first_sizes: dict[str, int] = {}
 
 
-def size_pools(_: object, patches: Patches) -> None:
-    limits = variables.limits_in_force()
-    sizes = pool_sizes(limits)
-    from safe_ml._fixes.thread_budget import api
+def size_globbing(_: object, patches: Patches) -> None:
+    """The library notes the CPU count as it loads. Each of that many threads starts that many more."""
+    tasks, limits = require_task_limit(), RESERVATIONS.limits()
+    size = max(2, int(max(0, tasks.comfortable) ** 0.5) - 1)
+    if size < limits.visible_cpus:
+        stack = contextlib.ExitStack()
+        patches.on_undo(stack.close)
+        stack.enter_context(affinity.narrowed(size))
+        report_resize("each globbing pool", limits.visible_cpus, size, limits)
 
-    if api.IS_SUPPORTED:
-        from safe_ml._fixes.thread_budget import iterators
 
-        iterators.install(patches)
-    inter_op = sizes.inter_op if api.HAS_PRIVATE_POOLS else sizes.inter_op_with_data
-    shrunk = [
-        pool
-        for pool, variable, size in (("intra-op", _INTRA, sizes.intra_op), ("inter-op", _INTER, inter_op))
-        if variables.shrink(variable, size, limits.visible_cpus, patches)
-    ]
-    context = sys.modules["tensorflow.python.eager.context"]
-    if shrunk and (getattr(context.context_safe(), "_context_handle", None) or _sessions_made()):
-        FIX.report.warn(
-            f"too late to shrink TensorFlow's {' and '.join(shrunk)} threads, because its runtime has "
-            f"started. {IMPORT_FIRST}"
-        )
+def size_eager_runtime(context: Any, patches: Patches) -> None:
+    limits = limits_in_force()
+    native = getattr(context, "pywrap_tfe", None) or context.pywrap_tensorflow
 
-    def new_eager_runtime(create: Callable[..., Any], *args: Any) -> Any:
+    def new_context(create: Callable[..., Any], *args: Any) -> Any:
         config = context.context()
-        _check_room(config.intra_op_parallelism_threads, config.inter_op_parallelism_threads)
-        is_users = config.inter_op_parallelism_threads or variables.set_by_user(_INTER)
-        if is_users or "inter-op" not in shrunk or not nested_calls.IS_POSSIBLE:
-            return create(*args)
-        guard = nested_calls.NestedCalls(inter_op)
-        patches.wrap(sys.modules["tensorflow.python.eager.def_function"].Function, "__call__", guard.call)
-        with guard.noting_new_threads():
+        with _starting(config.intra_op_parallelism_threads, config.inter_op_parallelism_threads):
             return create(*args)
 
     # Context.ensure_initialized would be the natural place, but every eager op calls it.
-    if hasattr(context, "pywrap_tfe"):
-        patches.wrap(context.pywrap_tfe, "TFE_NewContext", new_eager_runtime)
+    patches.wrap(native, "TFE_NewContext", new_context)
+    if limits.tasks:
+        patches.wrap(native, "TFE_EnableCollectiveOps", _new_server)
+        for name in [name for name in vars(native) if name.startswith("TFE_ContextSetServerDef")]:
+            patches.wrap(native, name, _with_runtime_sizes)
+    if getattr(context.context_safe(), "_context_handle", None) or _sessions_made():
+        _first_sizes.setdefault(_INTRA, limits.visible_cpus)
+        if computing_pool(limits, _INTRA_DIVISOR) < limits.visible_cpus and not variables.set_by_user(_INTRA):
+            FIX.report.warn(
+                f"too late to shrink TensorFlow's intra-op threads, because its runtime has "
+                f"started. {IMPORT_FIRST}"
+            )
 
 
-def check_sessions(session: Any, patches: Patches) -> None:
+def size_sessions(session: Any, patches: Patches) -> None:
     def new_session(
         construct: Any, self: Any, target: Any = "", graph: Any = None, config: Any = None
     ) -> None:
-        if not target and not _sessions_made():
-            _check_room(
-                *(getattr(config, f"{pool}_op_parallelism_threads", 0) for pool in ("intra", "inter"))
-            )
-        construct(self, target, graph, config)
+        proto = session.config_pb2.ConfigProto
+        if target or not isinstance(config, (proto, type(None))):
+            return construct(self, target, graph, config)  # type: ignore[no-any-return]
+        if _sessions_made() and not getattr(config, "use_per_session_threads", False):
+            return construct(self, target, graph, config)  # type: ignore[no-any-return]
+        given = sys.modules["tensorflow.python.eager.context"].context().config if config is None else config
+        with _starting(given.intra_op_parallelism_threads, given.inter_op_parallelism_threads) as inter_op:
+            if inter_op:
+                config = proto()
+                config.CopyFrom(given)
+                config.inter_op_parallelism_threads = inter_op
+            construct(self, target, graph, config)
 
-    if variables.limits_in_force().tasks:
-        patches.wrap(session.BaseSession, "__init__", new_session)
+    limits_in_force()
+    patches.wrap(session.BaseSession, "__init__", new_session)
+
+
+def size_servers(server_lib: Any, patches: Patches) -> None:
+    limits_in_force()
+    patches.wrap(server_lib.c_api, "TF_NewServer", _new_server)
+
+
+def size_device_listing(device_lib: Any, patches: Patches) -> None:
+    limits_in_force()
+    patches.wrap(device_lib, "list_local_devices", _with_runtime_sizes)
+
+
+def size_graph_tools(optimizer: Any, patches: Patches) -> None:
+    """Freezing and conversion start pools that follow nothing but the affinity."""
+
+    def narrowly(call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with _starting(check=False):
+            limits = RESERVATIONS.limits()
+            size = limits.visible_cpus
+            if limits.tasks:
+                size = max(1, RESERVATIONS.room(limits.tasks).spare // 2)
+            if size < limits.visible_cpus:
+                report_resize("each pool of the graph optimizer", limits.visible_cpus, size, limits)
+            with affinity.narrowed(size):
+                return call(*args, **kwargs)
+
+    limits_in_force()
+    patches.wrap(optimizer, "OptimizeGraph", narrowly)
+
+
+def size_iterators(dataset_ops: Any, patches: Patches) -> None:
+    require_task_limit()
+    from safe_ml._fixes.thread_budget import iterators
+
+    iterators.install(dataset_ops, patches)
+    size_snapshots(dataset_ops, patches)
+
+
+def size_snapshots(module: Any, patches: Patches) -> None:
+    """The class has lived in three modules."""
+    require_task_limit()
+    if "_SnapshotDataset" in vars(module):
+        around = on_first_call(".iterators:snapshot", __package__)
+        patches.wrap(module._SnapshotDataset, "__init__", around)
+
+
+def _new_server(create: Callable[..., Any], *args: Any) -> Any:
+    """Stands in for the calls whose last argument is a serialized ServerDef."""
+    from tensorflow.core.protobuf.tensorflow_server_pb2 import ServerDef
+
+    server = ServerDef.FromString(args[-1])
+    config = server.default_session_config
+    with _starting(
+        config.intra_op_parallelism_threads, config.inter_op_parallelism_threads, check=False
+    ) as size:
+        if size:
+            config.inter_op_parallelism_threads = size
+        return create(*args[:-1], server.SerializeToString() if size else args[-1])
+
+
+def _with_runtime_sizes(call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    with _starting(check=False):
+        return call(*args, **kwargs)
+
+
+@contextlib.contextmanager
+def _starting(
+    intra_op: int | None = 0, inter_op: int | None = 0, *, check: bool = True
+) -> Iterator[int | None]:
+    """Surround a call that may start pools, given the sizes in the user's config.
+
+    Yields the size of a new inter-op pool, where that has to go in the config because the
+    variable has been read.
+    """
+    values, narrow, later_size, limits = {}, sys.maxsize, None, None
+    with FIX.report.bookkeeping():
+        RESERVATIONS.activate()
+        limits = RESERVATIONS.limits(fresh=True)
+    if limits and limits.tasks and check and not _first_sizes:
+        _check_room(intra_op, inter_op, limits)
+    with FIX.report.bookkeeping():
+        if limits:
+            size = _decide(intra_op, inter_op, limits)
+            later_size = size if size < _first_sizes[_INTER] else None
+            values = {**_first_sizes, **_grpc_sizes(limits)}
+            # Before 2.4 an XLA device starts a second intra-op pool, which ignores the variable.
+            if _version() < (2, 4):
+                narrow = _first_sizes[_INTRA]
+    with variables.shown(values), affinity.narrowed(narrow):
+        yield later_size
+    RESERVATIONS.announce()
+
+
+def _decide(intra_op: int | None, inter_op: int | None, limits: Limits) -> int:
+    """Fill in `_first_sizes`, and return the size for an inter-op pool that starts now."""
+    visible, tasks = limits.visible_cpus, limits.tasks
+    starting = 0
+    if _INTRA not in _first_sizes:
+        users = intra_op or number(os.environ.get(_INTRA, ""))
+        _first_sizes[_INTRA] = visible if users else computing_pool(limits, _INTRA_DIVISOR)
+        starting = users or _first_sizes[_INTRA]
+        if _first_sizes[_INTRA] < visible:
+            RESERVATIONS.saved["intra-op"] = visible - starting
+            report_resize("the intra-op pool", visible, starting, limits, follows_cpus=True)
+    size = visible
+    if tasks and not inter_op and not variables.set_by_user(_INTER):
+        room = RESERVATIONS.room(tasks).less(starting)
+        size = inter_op_pool(visible, room, runs_pipelines=_version() < (2, 6), alone=tasks.jobs == 1)
+        RESERVATIONS.announce(starting + size)
+    if _INTER not in _first_sizes:
+        _first_sizes[_INTER] = RESERVATIONS.inter_op = size
+        if size < visible:
+            RESERVATIONS.saved["inter-op"] = visible - size
+            report_resize("the inter-op pool", visible, size, limits)
+    return size
+
+
+def _grpc_sizes(limits: Limits) -> dict[str, int]:
+    """Each server has a thread for each of its queues, and a pool that handles their replies."""
+    if limits.tasks is None:
+        return {}
+    spare = RESERVATIONS.room(limits.tasks).spare
+    if limits.visible_cpus + _GRPC_STOCK_QUEUES <= spare:
+        return {}
+    return {
+        "TF_GRPC_WORKER_CACHE_THREADS": min(limits.visible_cpus, max(4, spare // 8)),
+        "TF_GRPC_WORKER_CACHE_QUEUES": min(_GRPC_STOCK_QUEUES, max(2, spare // 16)),
+    }
+
+
+def _check_room(intra_op: int | None, inter_op: int | None, limits: Limits) -> None:
+    """Raise before the pools start if even the smallest cannot fit, and warn if the user's cannot."""
+    assert limits.tasks
+    free, explicit = limits.tasks.headroom(), {}
+    for pool, variable, configured in (("intra", _INTRA, intra_op), ("inter", _INTER, inter_op)):
+        size = configured or number(os.environ.get(variable, ""))
+        if size:
+            explicit[f"{f'{pool}_op_parallelism_threads' if configured else variable}={size}"] = max(0, size)
+    if explicit:
+        warn_if_too_large(
+            f"TensorFlow with {' and '.join(explicit)}", sum(explicit.values()), free, limits.tasks
+        )
+    elif free < min(_SMALLEST_RUNTIME, 2 * limits.visible_cpus):
+        raise no_room("TensorFlow", _SMALLEST_RUNTIME, free, limits.tasks)
 
 
 def _sessions_made() -> bool:
-    counter = getattr(
-        sys.modules.get("tensorflow.python.client.session"), "_python_session_create_counter", None
-    )
+    session = sys.modules.get("tensorflow.python.client.session")
+    counter = getattr(session, "_python_session_create_counter", None)
     return bool(counter and counter.get_cell().value())
 
 
-def _check_room(intra_op: int | None, inter_op: int | None) -> None:
-    """Raise before the pools are started if ours cannot fit, and warn if the user's cannot."""
-    limits = RESERVATIONS.limits(fresh=True)
-    if not limits.tasks:
-        return
-    needed, explicit = _HELPER_THREADS, []
-    for pool, variable, configured in (("intra", _INTRA, intra_op), ("inter", _INTER, inter_op)):
-        size = configured or number(os.environ.get(variable, "")) or limits.visible_cpus
-        needed += max(0, size)
-        if configured or variables.set_by_user(variable):
-            explicit.append(f"{f'{pool}_op_parallelism_threads' if configured else variable}={size}")
-    free = limits.tasks.headroom()
-    if explicit:
-        warn_if_too_large(f"TensorFlow with {' and '.join(explicit)}", needed, free, limits.tasks)
-    elif needed > free:
-        raise no_room("TensorFlow", needed, free, limits.tasks)
+def _version() -> tuple[int, ...]:
+    from tensorflow.python.framework import versions
+
+    return parse_version(versions.__version__)

@@ -1,19 +1,41 @@
-"""The threads that live iterators run or will run, against the task limit."""
+"""The threads that this process runs or will run, against the task limit."""
 
 from __future__ import annotations
 
+import sys
 import time
 import weakref
-from typing import Any
+from typing import TYPE_CHECKING, Any, Callable, NamedTuple
 
+from safe_ml._core import forks
+from safe_ml._core.fix import NotNeeded
 from safe_ml._fixes.thread_budget import FIX
 from safe_ml._fixes.thread_budget.sizes import Room, stock_threads
-from safe_ml._limits import rlimits
-from safe_ml._limits.budget import SIBLINGS, Limits, TaskLimit, read_limits
+from safe_ml._limits import rlimits, siblings
+from safe_ml._limits.budget import Limits, TaskLimit, read_limits
 
+if TYPE_CHECKING:
+    from safe_ml._core.patches import Patches
+
+IMPORT_FIRST = "Import safe_ml.autopatch on the program's first line, or start it with safe-ml run."
 # Reading the limits walks /proc, so it may take this fraction of the time at most.
 _READING_COST = 0.01
-_AMPLE_JOBS = 16
+# With room for this many stock jobs, pipelines are not examined.
+_AMPLE_JOBS = 8
+# A limit that admits this many stock jobs, and this many threads, counts as none.
+_DISTANT_JOBS, _DISTANT_THREADS = 64, 8192
+# Forking a process that holds TensorFlow takes about 20 ms.
+_SECONDS_BETWEEN_FORKS = 0.15
+
+
+class Threads(NamedTuple):
+    """What one iterator needs."""
+
+    planned: int
+    certain: int = 0
+    """The part of the plan that is no estimate."""
+    saved: int = 0
+    """How many more stock would start."""
 
 
 class Reservations:
@@ -23,50 +45,152 @@ class Reservations:
     """
 
     def __init__(self) -> None:
+        self._held: dict[int, tuple[weakref.ref[Any], Threads, int | None]] = {}
+        # For each lasting pool that we have shrunk, how many more threads stock would have started.
+        self.saved: dict[str, int] = {}
+        self.inter_op = 0
         self._limits: Limits | None = None
         self._fresh_until = 0.0
-        self._reservations: dict[int, tuple[weakref.ref[Any], int, int | None]] = {}
         self._threads_without_iterators = 0
+        self._is_job = self._is_active = self._was_forked = False
 
     def limits(self, *, fresh: bool = False) -> Limits:
         now = time.monotonic()
         if fresh or self._limits is None or now > self._fresh_until:
-            self._limits = read_limits()
+            limits = read_limits()
+            if limits.tasks and limits.tasks.share > max(
+                _DISTANT_THREADS, _DISTANT_JOBS * stock_threads(limits.visible_cpus)
+            ):
+                limits = limits._replace(tasks=None)
+            self._limits = limits
             self._fresh_until = now + min(5.0, (time.monotonic() - now) / _READING_COST)
         return self._limits
 
+    def near_limits(self) -> tuple[Limits, TaskLimit] | None:
+        """Return the limits, unless the task limit is so far off that a pipeline need not be examined."""
+        limits = self.limits()
+        ample = _AMPLE_JOBS * stock_threads(limits.visible_cpus)
+        if limits.tasks is None or limits.tasks.share - rlimits.own_threads() > ample:
+            return None
+        if limits.tasks.jobs > 1:  # What the others plan changes from moment to moment.
+            limits = self.limits(fresh=True)
+        return limits.tasks and (limits, limits.tasks)
+
     def room(self, tasks: TaskLimit, function: object = None) -> Room:
-        """Return the room for an iterator. One in a traced `function` runs only while that does."""
-        held = [
-            threads
-            for _, threads, scope in self._reservations.copy().values()
-            if scope is None or scope == id(function)
-        ]
+        """Return the room for a pool. An iterator in a traced `function` runs only while that does."""
+        held = self._live(function)
+        used = self._used([each.planned for each in held])
+        free = tasks.unclaimed - used
+        on_stock = tasks.share - used - sum(self.saved.values()) - sum(each.saved for each in held)
+        if tasks.active_jobs > 1:
+            # Where some jobs have come, more may follow.
+            free = min(tasks.share - used, max(on_stock, free // 3))
+        return Room(free, min(tasks.comfortable, free // 4), on_stock, len(held))
+
+    def certain_room(self, tasks: TaskLimit) -> int:
+        return tasks.ceiling - self._used([each.certain for each in self._live(None)])
+
+    def reserve(self, owner: object, threads: Threads, function: object = None) -> None:
+        """Count `threads` as used for as long as `owner` lives."""
+        key = id(owner)
+        watcher = weakref.ref(owner, lambda _, release=self._release: release(key))  # type: ignore[misc]
+        self._held[key] = (watcher, threads, None if function is None else id(function))
+        self.announce()
+
+    def release(self, owner: object) -> None:
+        self._release(id(owner))
+
+    def join(self, patches: Patches) -> None:
+        """Count as a job from now on, because a framework is being imported."""
+        if not self._is_job:
+            self._is_job = True
+            self.announce()
+            patches.on_undo(self._leave)
+
+    def activate(self, starting: int = 0) -> None:
+        """Tell the other jobs that the framework starts, and with how many threads.
+
+        Call it before reading the limits too: then, of any two jobs, at least one sees the other.
+        """
+        self._is_active = True
+        self.announce(starting)
+        jobs = 0
+        while self._was_forked:  # The parent may still be forking the others.
+            tasks = self.limits(fresh=True).tasks if self.near_limits() else None
+            self._was_forked = bool(tasks and tasks.jobs > jobs)
+            if tasks and self._was_forked:
+                jobs = tasks.jobs
+                time.sleep(_SECONDS_BETWEEN_FORKS)
+
+    def announce(self, starting: int = 0) -> None:
+        if self._is_job:
+            planned = self._used([each.planned for _, each, _ in self._held.copy().values()])
+            siblings.announce(planned + starting if self._is_active else 0)
+
+    def announce_while(self, patches: Patches) -> None:
+        """Count as a job until `patches` is undone."""
+        if not self._is_job:
+            siblings.announce(0)
+            patches.on_undo(lambda: self._is_job or siblings.withdraw())
+
+    def forget_parent(self) -> None:
+        # A framework that has started cannot run in a forked child, so that child is only a helper.
+        is_job = self._is_job and not self._is_active
+        self._held.clear()
+        self.__init__()  # type: ignore[misc]
+        self._is_job = self._was_forked = is_job
+        self.announce()
+
+    def _leave(self) -> None:
+        self._is_job = False
+        siblings.withdraw()
+
+    def _release(self, key: int, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        # At exit, an iterator can outlive the modules that announcing needs.
+        if self._held.pop(key, None) and not is_finalizing():
+            self.announce()
+
+    def _live(self, function: object) -> list[Threads]:
+        return [each for _, each, scope in self._held.copy().values() if scope in (None, id(function))]
+
+    def _used(self, held: list[int]) -> int:
         running = rlimits.own_threads()
         if not held:
             self._threads_without_iterators = running
-        used = max(running, self._threads_without_iterators + sum(held))
-        return Room(tasks.ceiling - used, tasks.ceiling, tasks.share, len(held))
-
-    def reserve(self, owner: object, threads: int, function: object = None) -> None:
-        """Count `threads` as used for as long as `owner` lives."""
-        key, reservations = id(owner), self._reservations
-        watcher = weakref.ref(owner, lambda _: reservations.pop(key, None))
-        reservations[key] = (watcher, threads, None if function is None else id(function))
-
-    def release(self, owner: object) -> None:
-        self._reservations.pop(id(owner), None)
+        return max(running, self._threads_without_iterators + sum(held))
 
 
 RESERVATIONS = Reservations()
+forks.in_forked_child(RESERVATIONS.forget_parent)
 
 
-def is_ample(limits: Limits) -> bool:
-    """Whether the task limit is so far off that a pipeline need not even be examined."""
-    if limits.tasks is None:
-        return True
-    comfortable = min(limits.tasks.ceiling, SIBLINGS * limits.tasks.share)
-    return comfortable - rlimits.own_threads() > _AMPLE_JOBS * stock_threads(limits.visible_cpus)
+def limits_in_force() -> Limits:
+    limits = RESERVATIONS.limits()
+    if limits.tasks is None and limits.cpus >= limits.visible_cpus:
+        raise NotNeeded("no CPU or task limit is within reach")
+    return limits
+
+
+def require_task_limit() -> TaskLimit:
+    tasks = limits_in_force().tasks
+    if tasks is None:
+        raise NotNeeded("no task limit is within reach")
+    return tasks
+
+
+def join_jobs(_: object, patches: Patches) -> None:
+    RESERVATIONS.limits(fresh=True)
+    tasks = require_task_limit()
+    RESERVATIONS.join(patches)
+    FIX.report.decided(f"keeping pools within the {tasks.source}", subject="limit")
+
+
+def report_resize(pool: str, stock: int, size: int, limits: Limits, *, follows_cpus: bool = False) -> None:
+    by_cpus = limits.tasks is None or (follows_cpus and size >= limits.cpus)
+    limit = (
+        limits.tasks.source if limits.tasks and not by_cpus else f"{limits.cpus} CPUs of {limits.cpus_source}"
+    )
+    FIX.report.decided(f"{pool}: {size} threads instead of {stock}, under the {limit}", subject=pool)
 
 
 def no_room(what: str, needed: int, free: int, tasks: TaskLimit) -> RuntimeError:

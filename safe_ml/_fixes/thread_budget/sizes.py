@@ -4,91 +4,84 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, NamedTuple
 
+from safe_ml._limits.budget import SMALLEST_JOB
+
 if TYPE_CHECKING:
     from safe_ml._limits.budget import Limits
 
-S3_STOCK = 25
-# The threads of a Keras fit with every pool at its smallest.
-SMALLEST_FIT = 24
+SMALLEST_FIT = SMALLEST_JOB
+# The cap in the builds that NumPy's and SciPy's wheels carry.
+OPENBLAS_MOST = 64
 # Threads that come and go outside any pool that we size.
 SPARE = 8
-_OPENBLAS_MOST = 64
+# Where TensorFlow's autotuner starts a stage.
+_USUAL_CALLS = 16
 
 
 def stock_threads(visible_cpus: int) -> int:
-    """Estimate the peak of a stock Keras fit: BLAS, intra-op, inter-op and three iterators."""
-    return min(visible_cpus, _OPENBLAS_MOST) + 5 * visible_cpus + 10
+    """Estimate the peak of a stock Keras fit on interleaved TFRecord files, with validation.
+
+    That is BLAS, intra-op and inter-op, and for each of two iterators a pool and an interleave.
+    """
+    cycle = -(-visible_cpus // 3)
+    iterator = visible_cpus + Interleave(cycle, cycle, 2 * cycle).threads() + 4
+    return min(visible_cpus, OPENBLAS_MOST) + 2 * visible_cpus + 2 * iterator + SPARE
 
 
-class PoolSizes(NamedTuple):
-    """A size of `visible_cpus` (`S3_STOCK` for S3) means that the pool stays as stock has it."""
-
-    blas: int
-    intra_op: int
-    inter_op: int
-    inter_op_with_data: int
-    """For TensorFlow 2.5 and older, which run input pipelines on the inter-op pool."""
-    data: int
-    xla: int
-    s3: int
-
-
-def pool_sizes(limits: Limits) -> PoolSizes:
-    visible = limits.visible_cpus
-    cpus = min(limits.cpus, visible)
-    share = limits.tasks.share if limits.tasks else None
-
-    def part(wanted: int, divisor: int, least: int = 2) -> int:
-        if share is None or share >= stock_threads(visible):
-            return wanted
-        return min(wanted, max(share // divisor, min(least, share // 4), 1))
-
-    return PoolSizes(
-        blas=part(cpus, 16),
-        intra_op=part(cpus, 4),
-        # A single inter-op thread deadlocks, and more than there are CPUs slow a fit.
-        inter_op=max(2, part(cpus, 8, least=3)),
-        inter_op_with_data=max(2, part(visible, 3, least=4)),
-        data=part(cpus, 10),
-        # XLA starts about five pools of this size.
-        xla=part(cpus, 8),
-        s3=S3_STOCK if share is None else min(S3_STOCK, max(1, share // 4)),
-    )
+def computing_pool(limits: Limits, divisor: int) -> int:
+    """Size a pool whose work never waits for other work, within 1/`divisor` of what is comfortable."""
+    cpus, tasks = min(limits.cpus, limits.visible_cpus), limits.tasks
+    if tasks is None or tasks.share * tasks.active_jobs // tasks.jobs >= stock_threads(limits.visible_cpus):
+        return cpus
+    return min(cpus, max(tasks.comfortable // divisor, min(2, tasks.comfortable // 4), 1))
 
 
 class Room(NamedTuple):
-    """What a task limit leaves for one more iterator."""
+    """What a task limit leaves for one more pool."""
 
     free: int
-    ceiling: int
-    share: int
-    iterators: int
+    """The most that it may take, if its work can wait for other work."""
+    spare: int
+    """The most that it may take for the sake of speed."""
+    on_stock: int
+    """What would be free now if we had shrunk nothing. While that is enough, no waiting pool shrinks."""
+    iterators: int = 0
 
     def split(self, ways: int) -> Room:
-        return Room(self.free // ways, self.ceiling // ways, self.share // ways, self.iterators)
+        return Room(self.free // ways, self.spare // ways, self.on_stock // ways, self.iterators)
 
-    def surplus(self) -> int:
-        """What is free beyond a reserve for later iterators, which grows when there are several."""
-        return self.free - min(self.ceiling // 2, SPARE + self.iterators * self.ceiling // 4)
+    def less(self, threads: int) -> Room:
+        free = self.free - threads
+        return Room(free, min(self.spare, free // 4), self.on_stock - threads, self.iterators)
 
 
-def private_pool(computing: int, waiting: int, autotuned: bool, visible: int, room: Room | None) -> int:
+def inter_op_pool(stock: int, room: Room, *, runs_pipelines: bool, alone: bool) -> int:
+    """Any op that waits holds one of these threads, and a pool of one deadlocks on a nested call."""
+    if stock <= room.on_stock:
+        return stock
+    part = room.free // (4 if runs_pipelines else 8 if alone else 12)
+    return min(stock, max(part, min(8, room.free // 6), 2))
+
+
+def private_pool(stock: int, cpus: int, waiting: int | None, room: Room) -> int:
     """Size one iterator's pool.
 
     Args:
-        computing: The threads that can be kept busy.
-        waiting: The calls, asked for by number, that may be blocked at once.
-        autotuned: Whether TensorFlow picks the number of some blocking calls by itself.
-        visible: Stock's size, which is never exceeded.
-        room: What is left under the task limit, if there is one.
+        stock: Stock's size, which is never exceeded.
+        cpus: The threads that can be kept busy.
+        waiting: The most calls that can be blocked at once, or None if that is unknown.
+        room: What is left once the iterator's other threads are counted.
     """
-    wanted = visible if autotuned else min(visible, computing + waiting)
-    if room is None:
-        return wanted
-    least = 2 if room.free > max(SPARE, room.ceiling // 3) else 1
-    asked_for = min(waiting + 1, room.surplus())
-    optional = min(room.surplus() // 2, room.share // 2)
-    return min(wanted, max(least, asked_for, optional))
+    if stock <= min(room.spare, room.on_stock) or (waiting is None and stock <= room.on_stock):
+        return stock
+    # Each further live iterator makes it likelier that there will be many.
+    turn = 1 + room.iterators
+    computing = max(1, min(cpus, room.spare // (4 * turn)))
+    if waiting is None:
+        wanted = max(2, max(room.spare, min(2 * _USUAL_CALLS, room.free // 2)) // turn)
+    else:
+        wanted = computing + waiting
+    return max(1, min(wanted, stock, max(room.on_stock, room.free * 3 // 4)))
 
 
 class Interleave(NamedTuple):
@@ -98,26 +91,40 @@ class Interleave(NamedTuple):
     calls: int
     prefetch: int
     inner: int = 0
-    """The background threads of each dataset that it holds open."""
+    """The threads of each dataset that it holds open."""
+    inputs: int | None = None
+    """How many datasets there are to open, if that is known."""
+    legacy: bool = False
+    """The op behind ``num_parallel_reads`` has no workers but one for each open dataset."""
+
+    def open_inputs(self) -> int:
+        wanted = self.cycle + self.prefetch
+        return wanted if self.inputs is None else min(wanted, self.inputs)
+
+    def workers(self) -> int:
+        if not self.calls:
+            return 0
+        return self.open_inputs() if self.legacy else 1 + self.calls + self.cycle + self.prefetch
 
     def threads(self) -> int:
-        own = 1 + self.cycle + self.calls + self.prefetch if self.calls else 0
-        return own + (self.cycle + self.prefetch) * self.inner
+        return self.workers() + self.open_inputs() * self.inner
+
+    def sequential(self) -> Interleave:
+        return self._replace(calls=0, prefetch=0)
 
 
-def fit_interleave(stock: Interleave, calls_are_explicit: bool, room: Room) -> Interleave:
+def fit_interleave(stock: Interleave, room: Room, *, keep_calls: bool, margin: int = SPARE) -> Interleave:
     """Give up read-ahead first, then parallel calls, and the parallel op itself last.
 
-    The sequential op yields the same order, but its iterator checkpoints differ from stock's.
+    `margin` is what the parallel op must leave free.
     """
-    bare = stock._replace(prefetch=0)
-    fixed = bare.threads() - bare.calls
-    allowance = min(room.surplus() // 2, max(room.share, bare.threads()))
-    if not stock.calls or stock.threads() <= allowance:
+    # A checkpoint of the legacy op records its read-ahead, so that stays while it can.
+    if stock.threads() <= max(room.spare, room.on_stock, (room.free - margin) * stock.legacy):
         return stock
-    most_calls = room.free - 2 * SPARE - fixed
-    if most_calls < 1:
-        return bare._replace(calls=0)
-    calls = min(stock.calls, most_calls, stock.calls if calls_are_explicit else max(2, allowance - fixed))
-    prefetch = max(0, allowance - fixed - calls) // (1 + stock.inner)
-    return stock._replace(calls=calls, prefetch=min(stock.prefetch, prefetch))
+    bare = stock._replace(prefetch=0, calls=stock.calls if stock.legacy else 1)
+    more_calls = room.free - margin - bare.threads()
+    if more_calls < 0:
+        return stock.sequential()
+    if not keep_calls:
+        more_calls = min(more_calls, max(1, room.spare - bare.threads()), _USUAL_CALLS - 1)
+    return bare._replace(calls=min(stock.calls, bare.calls + more_calls))

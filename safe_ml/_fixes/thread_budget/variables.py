@@ -1,58 +1,49 @@
-"""Sizes a pool through its environment variable, unless the user has."""
+"""Shows a native library a variable just while it reads it, so that child processes never inherit it."""
 
 from __future__ import annotations
 
+import contextlib
 import os
-from typing import TYPE_CHECKING
+from typing import Iterable, Iterator, Mapping
 
-from safe_ml._core.fix import NotNeeded
-from safe_ml._fixes.thread_budget.reservations import RESERVATIONS, warn_if_too_large
-from safe_ml._limits.files import number
+from safe_ml._core import forks
 
-if TYPE_CHECKING:
-    from safe_ml._core.patches import Patches
-    from safe_ml._limits.budget import Limits
-
-# Children inherit what we set. This twin of a variable tells them that it is not the user's choice.
-_OURS = "_SAFE_ML_CHOSE_"
+# Calls can overlap, in one thread or in several.
+_shown: dict[object, Mapping[str, int]] = {}
 
 
-def limits_in_force() -> Limits:
-    limits = RESERVATIONS.limits(fresh=True)
-    if limits.tasks is None and limits.cpus >= limits.visible_cpus:
-        raise NotNeeded("no CPU or task limit is in force")
-    return limits
+def set_by_user(*names: str) -> bool:
+    return any(os.environ.get(name) for name in names)
 
 
-def set_by_user(variable: str) -> bool:
-    return os.environ.get(variable, "") not in ("", os.environ.get(_OURS + variable))
+@contextlib.contextmanager
+def shown(values: Mapping[str, int]) -> Iterator[None]:
+    """Put `values` in the C environment, except where the user has set one. ``os.environ`` stays as it is."""
+    key = object()
+    _shown[key] = values
+    try:
+        _write(values)
+        yield
+    finally:
+        _shown.pop(key, None)
+        _write(values)
 
 
-def check_users_value(variable: str, limits: Limits, pools: int = 1) -> None:
-    threads = number(os.environ.get(variable, ""))
-    if threads and limits.tasks and set_by_user(variable):
-        warn_if_too_large(f"{variable}={threads}", threads * pools, limits.tasks.headroom(), limits.tasks)
+def _write(names: Iterable[str]) -> None:
+    for name in names:
+        ours = [str(values[name]) for values in _shown.copy().values() if name in values]
+        value = os.environ.get(name) or (ours[-1] if ours else os.environ.get(name))
+        if value is not None:
+            os.putenv(name, value)
+        elif hasattr(os, "unsetenv"):
+            os.unsetenv(name)
+        else:  # Windows, before Python 3.9.
+            os.putenv(name, "")
 
 
-def shrink(variable: str, size: int, stock: int, patches: Patches) -> bool:
-    """Set the variable if `size` is below stock's and the user has not set it. Return whether it was."""
-    if set_by_user(variable) or (size >= stock and not os.environ.get(variable)):
-        return False
-    for name in (variable, _OURS + variable):
-        _set(name, str(size), patches)
-    return True
+def _hide_all() -> None:
+    while _shown:
+        _write(_shown.popitem()[1])
 
 
-def _set(name: str, value: str, patches: Patches) -> None:
-    previous = os.environ.get(name)
-
-    def restore() -> None:
-        if os.environ.get(name) != value:
-            return
-        if previous is None:
-            del os.environ[name]
-        else:
-            os.environ[name] = previous
-
-    os.environ[name] = value
-    patches.on_undo(restore)
+forks.in_forked_child(_hide_all)
