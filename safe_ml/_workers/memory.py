@@ -20,6 +20,7 @@ libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 
 _MAP_FAILED = ctypes.c_void_p(-1).value
 _MFD_CLOEXEC = 1
+_MADV_REMOVE = 9
 _MADV_DONTFORK = 10
 _MADV_DOFORK = 11
 _MADV_HUGEPAGE = 14
@@ -48,19 +49,28 @@ def create(size: int) -> int:
 
 
 class Block:
-    """A mapping of a whole file, which lasts as long as this object and not as its descriptor."""
+    """A mapping of a whole file, which lasts as long as this object and not as its descriptor.
 
-    def __init__(self, descriptor: int) -> None:
+    A forked child gets the mapping only if it is `inheritable`, and then holds it as its parent does.
+    """
+
+    def __init__(self, descriptor: int, *, inheritable: bool = False) -> None:
         self.size = os.fstat(descriptor).st_size
         access = mmap.PROT_READ | mmap.PROT_WRITE
         self.address: int = libc.mmap(None, self.size, access, mmap.MAP_SHARED, descriptor, 0)
         if self.address == _MAP_FAILED:
             raise _failure("map")
-        # A forked child would keep the memory alive long after its owners have let it go.
-        libc.madvise(self.address, self.size, _MADV_DONTFORK)
+        if not inheritable:
+            # A forked child would keep the memory alive long after its owners have let it go.
+            libc.madvise(self.address, self.size, _MADV_DONTFORK)
         self.inherited = False
+        owner = None if inheritable else os.getpid()
         # Not at exit, when arrays may still point here.
-        weakref.finalize(self, _unmap, os.getpid(), self.address, self.size).atexit = False
+        weakref.finalize(self, _unmap, owner, self.address, self.size).atexit = False
+
+    def discard(self) -> None:
+        """Give the memory back now, whoever else has it mapped. It reads as zeros afterwards."""
+        libc.madvise(self.address, self.size, _MADV_REMOVE)
 
     def keep_across_fork(self) -> None:
         """Let forked children read this block. It must then never be filled again."""
@@ -84,8 +94,8 @@ def copy_to_new(target: int, source: int, size: int) -> None:
     ctypes.memmove(target, source, size)
 
 
-def _unmap(owner: int, address: int, size: int) -> None:
-    if os.getpid() == owner:  # In a child, something else may be at that address.
+def _unmap(owner: int | None, address: int, size: int) -> None:
+    if owner in (None, os.getpid()):  # In a child, something else may be at that address.
         libc.munmap(address, size)
 
 

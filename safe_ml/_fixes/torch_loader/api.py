@@ -1,0 +1,91 @@
+"""SafeTorchDataLoader: the loader fix as a subclass, with nothing global patched."""
+
+from __future__ import annotations
+
+import sys
+import weakref
+from typing import Any, TypeVar
+
+if sys.platform != "linux":
+    raise ImportError("safe_ml.SafeTorchDataLoader needs Linux")
+
+from torch.utils.data import DataLoader, dataloader
+
+from safe_ml._core.imports import MissingName, check_names
+from safe_ml._fixes.torch_loader import FIX, iterator
+
+try:
+    check_names(dataloader, FIX.hooks[0].needs)
+    iterator.check_support()
+except (MissingName, OSError) as error:
+    raise ImportError(f"safe_ml.SafeTorchDataLoader cannot be used: {error}") from error
+
+_Sample_co = TypeVar("_Sample_co", covariant=True)
+_Self = TypeVar("_Self", bound="SafeTorchDataLoader[Any]")
+_CLOSED = "this SafeTorchDataLoader has been closed"
+
+
+class _Iterator(dataloader._MultiProcessingDataLoaderIter):  # type: ignore[misc]
+    closed = False
+    # On the class, because an iterator may be collected after the module's names have been cleared.
+    _shut_down = staticmethod(iterator.shut_down_workers)
+
+    def __init__(self, loader: SafeTorchDataLoader[Any]) -> None:
+        self.loader = weakref.ref(loader)
+        iterator.construct(dataloader._MultiProcessingDataLoaderIter.__init__, self, loader)
+        _iterators.add(self)
+
+    def _next_data(self) -> Any:
+        if self.closed:
+            raise RuntimeError(_CLOSED)
+        return super()._next_data()
+
+    def _try_get_data(self, *args: Any, **kwargs: Any) -> Any:
+        if self.closed:  # By another thread, while this one waited.
+            raise RuntimeError(_CLOSED)
+        stock = dataloader._MultiProcessingDataLoaderIter._try_get_data
+        return iterator.try_get_data(stock, self, *args, **kwargs)
+
+    def _shutdown_workers(self) -> None:
+        stock = super()._shutdown_workers
+        self._shut_down(lambda _: stock(), self)
+
+
+# Not on the loader, which has to stay fit for pickling and copying.
+_iterators: weakref.WeakSet[_Iterator] = weakref.WeakSet()
+
+
+class SafeTorchDataLoader(DataLoader[_Sample_co]):  # type: ignore[misc]
+    """A ``torch.utils.data.DataLoader``, with the same arguments and the same batches.
+
+    It uses no descriptor per tensor and no ``/dev/shm``, and a batch that cannot be sent raises.
+    The workers end when stock's would, and also on `close` or at the end of a ``with`` block.
+    """
+
+    _closed = False
+
+    def __iter__(self) -> Any:
+        if self._closed:
+            raise RuntimeError(_CLOSED)
+        return super().__iter__()
+
+    def _get_iterator(self) -> Any:
+        if self.num_workers == 0:
+            return super()._get_iterator()
+        self.check_worker_number_rationality()
+        return _Iterator(self)
+
+    def close(self) -> None:
+        """End the workers. Batches already delivered stay valid; asking for more raises RuntimeError."""
+        self._closed = True
+        for each in list(_iterators):
+            if each.loader() is self:
+                each.closed = True
+                each._shutdown_workers()
+        self._iterator = None
+
+    def __enter__(self: _Self) -> _Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()

@@ -1,0 +1,163 @@
+"""Wrappers for the methods of PyTorch's multi-process iterator. The patch and the subclass both use them."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import multiprocessing.connection
+import multiprocessing.process
+import multiprocessing.queues
+import os
+import sys
+import weakref
+from multiprocessing.reduction import ForkingPickler
+from typing import Any, Callable
+
+import wrapt
+
+from safe_ml._core import forks
+from safe_ml._core.imports import MissingName
+from safe_ml._fixes.torch_loader import FIX
+from safe_ml._workers import memory
+
+# A dying worker closes its sockets a moment before it can be waited for.
+_SECONDS_TO_DIE = 1.0
+_STORAGE_CLASSES = ("UntypedStorage", "_UntypedStorage")
+
+
+class _Context:
+    """The loader's multiprocessing context, except that its processes send their batches our way."""
+
+    # On the class, because an iterator may be collected after the module's names have been cleared.
+    is_finalizing = sys.is_finalizing
+
+    def __init__(self, loader: Any) -> None:
+        # Not at the top: this module is imported while PyTorch's own import is under way.
+        from safe_ml._fixes.torch_loader import receiver, sender
+
+        self._real = loader.multiprocessing_context or sys.modules["torch.multiprocessing"]
+        self._run_worker = sender.run_worker
+        self.inbox = receiver.Inbox(loader.prefetch_factor or 0)
+        self.processes: weakref.WeakSet[Any] = weakref.WeakSet()
+        self.inherited = False
+        _contexts.add(self)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._real, name)
+
+    def Process(self, *, target: Any, args: tuple[Any, ...], **options: Any) -> Any:
+        if _has_standard_queues(args):
+            target = functools.partial(self._run_worker, target, self.inbox.number)
+        else:
+            FIX.report.decided("a loader whose queues are not the standard ones keeps stock's transport")
+        process = self._real.Process(target=target, args=args, **options)
+        self.processes.add(process)
+        return process
+
+
+def _has_standard_queues(args: tuple[Any, ...]) -> bool:
+    """Another kind of queue, or another pickler such as dill's, may carry batches that we could not."""
+    queues: Any = multiprocessing.queues
+    return [type(each) for each in args[2:4]] == [
+        queues.Queue
+    ] * 2 and queues._ForkingPickler is ForkingPickler
+
+
+class _LoaderWithContext(wrapt.ObjectProxy):  # type: ignore[misc]
+    """Shows the iterator another context, while the user's loader stays as it is."""
+
+    def __init__(self, loader: Any, context: _Context) -> None:
+        super().__init__(loader)
+        self._self_context = context
+
+    @property
+    def multiprocessing_context(self) -> _Context:
+        return self._self_context
+
+
+_contexts: weakref.WeakSet[_Context] = weakref.WeakSet()
+
+
+def _disown_workers() -> None:
+    """After a plain ``os.fork``, multiprocessing would terminate them when this child exits."""
+    for context in list(_contexts):
+        context.inherited = True
+        multiprocessing.process._children.difference_update(context.processes)  # type: ignore[attr-defined]
+
+
+forks.in_forked_child(_disown_workers)
+
+
+def check_support() -> None:
+    """Raise unless what the declaration cannot check by name is here too."""
+    storage = sys.modules.get("torch.storage")
+    if not any(hasattr(getattr(storage, name, None), "_new_shared") for name in _STORAGE_CLASSES):
+        raise MissingName("this version has no torch.UntypedStorage._new_shared, so the fix stays out")
+    try:
+        os.close(memory.create(0))
+    except OSError as error:
+        raise OSError(f"{error}, so the fix stays out") from error
+
+
+def construct(original: Callable[..., None], iterator: Any, loader: Any, *args: Any, **kwargs: Any) -> None:
+    if "_safe_ml_context" not in vars(iterator):  # It is, if the subclass runs under the patch.
+        with FIX.report.bookkeeping():
+            context = _Context(loader)
+            loader = _LoaderWithContext(loader, context)
+            iterator._safe_ml_context = context
+    original(iterator, loader, *args, **kwargs)
+
+
+def shut_down_workers(original: Callable[..., None], iterator: Any) -> None:
+    context = vars(iterator).get("_safe_ml_context")
+    if context is None or context.is_finalizing():
+        original(iterator)
+        return
+    try:
+        if not context.inherited:
+            original(iterator)
+        elif vars(iterator).get("_worker_pids_set"):
+            # PyTorch files them under the iterator's address, which a new iterator may get.
+            sys.modules["torch._C"]._remove_worker_pids(id(iterator))
+            iterator._worker_pids_set = False
+    finally:
+        context.inbox.close()
+
+
+def try_get_data(original: Callable[..., Any], iterator: Any, *args: Any, **kwargs: Any) -> Any:
+    """Add to stock's errors which worker has died, and how."""
+    try:
+        return original(iterator, *args, **kwargs)
+    except (ConnectionError, EOFError, FileNotFoundError) as error:  # From fetching a worker's descriptor.
+        dead = _wait_for_deaths(iterator)
+        if not dead:
+            raise
+        pids = ", ".join(str(worker.pid) for worker in dead)
+        message = f"DataLoader worker (pid(s) {pids}) exited unexpectedly"
+        raise RuntimeError(_with_causes(message, iterator)) from error
+    except RuntimeError as error:
+        if str(error).endswith("exited unexpectedly"):
+            error.args = (_with_causes(str(error), iterator),)
+        raise
+
+
+def _wait_for_deaths(iterator: Any) -> list[Any]:
+    running = [worker for worker, status in zip(iterator._workers, iterator._workers_status) if status]
+    # Stock's handler of SIGCHLD raises here if it is the first to notice.
+    with contextlib.suppress(RuntimeError):
+        ended = multiprocessing.connection.wait([worker.sentinel for worker in running], _SECONDS_TO_DIE)
+        for worker in running:
+            if worker.sentinel in ended and worker in multiprocessing.active_children():
+                worker.join(_SECONDS_TO_DIE)
+    return [worker for worker in running if worker.exitcode is not None]
+
+
+def _with_causes(message: str, iterator: Any) -> str:
+    from safe_ml._workers.worker import describe_exit
+
+    causes = [
+        f"worker {number} (pid {worker.pid}) {describe_exit(worker.exitcode)}"
+        for number, worker in enumerate(iterator._workers)
+        if worker.exitcode
+    ]
+    return f"{message}: {', '.join(causes)}" if causes else message

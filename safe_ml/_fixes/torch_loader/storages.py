@@ -1,0 +1,69 @@
+"""PyTorch storages over memory that we look after."""
+
+from __future__ import annotations
+
+import collections
+import ctypes
+import sys
+from typing import Any
+
+import torch
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from safe_ml._workers import memory
+
+# PyTorch 1.12 had not made these public yet.
+Storage: Any = getattr(torch, "UntypedStorage", None) or torch._UntypedStorage
+storage_of: Any = getattr(torch.Tensor, "untyped_storage", None) or torch.Tensor._storage
+
+# More than the one that each new storage can add, so that the list shrinks.
+_MOVED_CHECKED_PER_STORAGE = 4
+
+
+class Buffer(ctypes.c_char * (sys.maxsize // 2)):  # type: ignore[misc]
+    """What ``torch.frombuffer`` keeps alive. The nominal length saves making a type for each size.
+
+    PyTorch drops it when the storage dies, but also when the storage moves to shared memory, as
+    it does on its way into a queue. A NumPy array made earlier still points to the old place then,
+    and keeps only the storage alive. A stock batch never moves, so we keep the old place as well.
+    """
+
+    owner: object
+    storage: Any = None
+    moved: collections.deque[tuple[Any, object]] = collections.deque()  # noqa: RUF012
+
+    def __del__(self) -> None:
+        if self.storage is not None and not self.storage.expired():
+            self.moved.append((self.storage, self.owner))
+
+
+def storage_at(address: int, size: int, owner: object) -> Any:
+    """Return a storage over this memory, which keeps `owner` alive for as long as anything can read it."""
+    if Buffer.moved:
+        release_moved(_MOVED_CHECKED_PER_STORAGE)
+    buffer = Buffer.from_address(address)
+    buffer.owner = owner
+    storage = storage_of(torch.frombuffer(buffer, dtype=torch.uint8, count=size))
+    buffer.storage = StorageWeakRef(storage)
+    return storage
+
+
+def copy_of(address: int, size: int) -> Any:
+    """Return a storage with a private copy of this memory."""
+    copy = Storage(size)
+    if not size:
+        return copy
+    target = copy.data_ptr()
+    memory.copy_to_new(target, address, size)
+    return storage_at(target, size, copy)
+
+
+def release_moved(most: int = sys.maxsize) -> None:
+    """Free the old memory of storages that have moved, and died since."""
+    for _ in range(min(most, len(Buffer.moved))):
+        try:
+            storage, owner = Buffer.moved.popleft()
+        except IndexError:  # Another thread was faster.
+            return
+        if not storage.expired():
+            Buffer.moved.append((storage, owner))
