@@ -4,18 +4,18 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from safe_ml._core.fix import After, Fix, Symptom
+from safe_ml._core.fix import After, Fix, Risk, Symptom
 
 if TYPE_CHECKING:
     from safe_ml._core.fix import Versions
 
 
-def _risk(versions: Versions) -> str | None:
+def _risk(versions: Versions) -> Risk | None:
     tensorflow = versions.get("tensorflow", ())
     if tensorflow >= (2, 22):
-        return "eager py_function callables are never freed, and traced ones can be freed while in use"
+        return Risk("py_function callables leak, or are freed while in use")
     if tensorflow >= (2,):
-        return "what a from_generator, py_function or numpy_function callable holds is never freed"
+        return Risk("from_generator and py_function callables are never freed")
     return None
 
 
@@ -26,7 +26,16 @@ FIX = Fix(
         After(
             "tensorflow.python.ops.script_ops",
             ".patch:apply",
-            ["_internal_py_func", "_py_funcs._funcs", "FuncRegistry.insert"],
+            [
+                "_internal_py_func",
+                "_py_funcs._funcs",
+                "FuncRegistry.insert",
+                "context.executing_eagerly",
+                "func_graph.FuncGraph",
+                "ops.executing_eagerly_outside_functions",
+                "ops.get_default_graph",
+                "tape_cache",
+            ],
         )
     ],
     cause="Every Python callback is stored on the process-wide default graph, with all that it holds.",
@@ -36,12 +45,11 @@ FIX = Fix(
         Symptom("Memory grows with each `from_generator` dataset, `py_function` or `numpy_function`"),
         Symptom(
             "`ValueError: Could not find callback with key=pyfunc_1 in the registry`",
-            r"Could not find callback with key=pyfunc_\d+ in the registry",
+            r"Could not find callback with key=pyfunc_\d{1,20} in the registry",
         ),
         Symptom(
-            "`Error occurred when finalizing GeneratorDataset iterator` ... "
-            "`Python interpreter state is not initialized`",
-            r"finalizing GeneratorDataset iterator: .*Python interpreter state is not initialized",
+            "`Error occurred when finalizing GeneratorDataset iterator` at exit",
+            r"finalizing GeneratorDataset iterator: .{0,200}Python interpreter state is not initialized",
         ),
     ],
     risk=_risk,

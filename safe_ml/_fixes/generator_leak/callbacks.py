@@ -7,19 +7,17 @@ and `holders` extends that to whatever else can come to run the op.
 
 from __future__ import annotations
 
-import gc
 import inspect
 import threading
-from typing import TYPE_CHECKING, Any, Callable
+from typing import Any, Callable
 
 from safe_ml._common import iterator_exit
 from safe_ml._core.patches import Patches
-from safe_ml._fixes.generator_leak import FIX, holders
-
-if TYPE_CHECKING:
-    Registered = list[tuple[str, Any]]
+from safe_ml._fixes.generator_leak import destruction, holders
 
 _STOCK_LIST = "_py_funcs_used_in_graph"
+# Small enough to take no memory to speak of, large enough that pruning is rare.
+_FEWEST_TO_PRUNE = 32
 
 
 def outlive_their_graph(script_ops: Any) -> bool:
@@ -28,16 +26,18 @@ def outlive_their_graph(script_ops: Any) -> bool:
 
 
 class Ownership:
-    """Moves each new callback from where stock puts it to its rightful owner."""
+    """Moves each new callback from the process-wide graph to the graph that calls it."""
 
     def __init__(self, script_ops: Any, patches: Patches) -> None:
         self._script_ops = script_ops
         self._patches = patches
         self._local = threading.local()
         self._lock = threading.Lock()
-        self._following: bool | None = None
+        self._tf_data_is_patched = False
         self._stock_look_up = script_ops._py_funcs._funcs.get
+        # The tokens of the callbacks through which iterators close their generators.
         self._finalizers: set[str] = set()
+        self._prune_at = _FEWEST_TO_PRUNE
 
     def look_up(self, token: str, default: Any = None) -> Any:
         """The collector clears the registry's weak references, and only then destroys iterators."""
@@ -45,15 +45,15 @@ class Ownership:
         if callback is not None:
             return callback
         if token in self._finalizers:
-            # An iterator's destructor wants to release a generator that is going anyway.
+            # An iterator's destructor wants to close a generator that has been collected with it.
             return lambda iterator_id: iterator_id
-        if _collector_is_running():
-            # The doomed iterator is still prefetching. Returning too few values fails the op, as
+        if destruction.in_progress():
+            # A collected iterator is still prefetching. Returning too few values fails the op, as
             # the usual exception would, but is reported only to a reader, and there is none.
             return lambda *_: []
         return default
 
-    def note(self, insert: Callable[[Any, Any], str], registry: Any, func: Any) -> str:
+    def record_insertion(self, insert: Callable[[Any, Any], str], registry: Any, func: Any) -> str:
         token = insert(registry, func)
         registered = getattr(self._local, "registered", None)
         if registered is not None:
@@ -61,12 +61,10 @@ class Ownership:
         return token
 
     def make_op(self, make: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        script_ops = self._script_ops
-        graph = script_ops.ops.get_default_graph()
-        eager = script_ops.context.executing_eagerly()
-        if not self._can_own(graph, eager):
-            return make(*args, **kwargs)
-        registered: Registered = []
+        graph = None
+        with holders.keep_all_on_failure:
+            graph = self._graph_if_ours()
+        registered: list[tuple[str, Any]] = []
         # An eager callback runs inside `make`, and may itself come here.
         enclosing = getattr(self._local, "registered", None)
         self._local.registered = registered
@@ -74,41 +72,45 @@ class Ownership:
             return make(*args, **kwargs)
         finally:
             self._local.registered = enclosing
-            # Only the first is this op's: any other was registered by the callback as it ran.
-            for token, callback in registered[:1]:
-                if eager:
-                    self._keep_for_gradient(token, callback)
-                else:
-                    holders.give_to_graph(graph, token, callback)
-                    self._watch_finalizer(token, callback)
-                _take_from_stock(graph, callback)
+            if graph is not None and registered:
+                with holders.keep_all_on_failure:
+                    self._take_over(graph, *registered[0])
 
-    def _can_own(self, graph: Any, eager: bool) -> bool:
+    def _graph_if_ours(self) -> Any:
+        """The graph of the op that is being made, or None if its callback must stay where stock puts it."""
         script_ops = self._script_ops
-        if eager:
+        if holders.keeps_everything():
+            return None
+        graph = script_ops.ops.get_default_graph()
+        if script_ops.context.executing_eagerly():
             # An asynchronous op has not run by the time that its call returns.
-            return not script_ops.context.is_async()
+            return None if script_ops.context.is_async() else graph
         # A session can run any op of a TensorFlow 1 graph for as long as that graph lives.
-        return (
+        if not (
             isinstance(graph, script_ops.func_graph.FuncGraph)
             and script_ops.ops.executing_eagerly_outside_functions()
-            and self._follow_holders()
-        )
+        ):
+            return None
+        self._patch_tf_data()
+        return graph
 
-    def _follow_holders(self) -> bool:
-        """Patch tf.data at the first need: it is still loading when this fix is applied."""
+    def _patch_tf_data(self) -> None:
+        """Done at the first need, because tf.data is still loading when this fix is applied."""
         with self._lock:
-            if self._following is None:
-                patches = Patches()
-                self._patches.on_undo(patches.undo)
-                try:
-                    holders.follow(patches)
-                    self._following = True
-                except (AttributeError, ImportError) as error:
-                    patches.undo()
-                    self._following = False
-                    FIX.report.failed(error)
-            return self._following
+            if not self._tf_data_is_patched:
+                holders.check_names()
+                holders.follow(self._patches)
+                self._tf_data_is_patched = True
+
+    def _take_over(self, graph: Any, token: str, callback: Any) -> None:
+        if self._script_ops.context.executing_eagerly():
+            self._keep_for_gradient(token, callback)
+        else:
+            holders.give_to_graph(graph, token, callback)
+            self._watch_finalizer(token, callback)
+        # Last, so that stock still keeps the callback if anything above fails.
+        if not holders.keeps_everything():
+            _take_from_stock(graph, callback)
 
     def _keep_for_gradient(self, token: str, callback: Any) -> None:
         """Tracing the gradient of a call that a tape recorded looks its callback up again."""
@@ -122,13 +124,15 @@ class Ownership:
             return
         iterator_exit.watch_generator(inspect.getclosurevars(function).nonlocals.get("generator_state"))
         self._finalizers.add(token)
+        if len(self._finalizers) >= self._prune_at:
+            self._prune_finalizers()
 
-
-def _collector_is_running() -> bool:
-    """A collection that is asked for during another does nothing, and is not counted."""
-    before = gc.get_stats()[0]["collections"]
-    gc.collect(0)
-    return bool(gc.get_stats()[0]["collections"] == before)
+    def _prune_finalizers(self) -> None:
+        collected = [token for token in list(self._finalizers) if self._stock_look_up(token) is None]
+        # Asked afterwards: if nothing is being destroyed now, their iterators are gone too.
+        if not destruction.in_progress():
+            self._finalizers.difference_update(collected)
+            self._prune_at = max(_FEWEST_TO_PRUNE, 2 * len(self._finalizers))
 
 
 def _take_from_stock(graph: Any, callback: Any) -> None:

@@ -6,8 +6,9 @@ import atexit
 from typing import TYPE_CHECKING, Any
 
 from safe_ml._common.iterator_exit import release_iterators
+from safe_ml._core import imports
 from safe_ml._core.fix import NotNeeded
-from safe_ml._fixes.generator_leak import callbacks
+from safe_ml._fixes.generator_leak import FIX, callbacks, destruction, holders
 
 if TYPE_CHECKING:
     from safe_ml._core.patches import Patches
@@ -16,10 +17,20 @@ if TYPE_CHECKING:
 def apply(script_ops: Any, patches: Patches) -> None:
     if not callbacks.outlive_their_graph(script_ops):
         raise NotNeeded("this TensorFlow keeps a traced callback on the graph that calls it")
+    imports.check_names(script_ops, ["context.is_async"])
+    # During TensorFlow's own import tf.data is still loading, and is checked at the first callback.
+    if not imports.is_being_imported("tensorflow") and not imports.is_being_imported(script_ops.__name__):
+        holders.check_names()
     ownership = callbacks.Ownership(script_ops, patches)
-    patches.wrap(script_ops.FuncRegistry, "insert", ownership.note)
+    patches.wrap(script_ops.FuncRegistry, "insert", ownership.record_insertion)
     patches.wrap(script_ops, "_internal_py_func", ownership.make_op)
     patches.set(script_ops._py_funcs._funcs, "get", ownership.look_up)
     # Registered this early, it runs after the user's own handlers, which may read an iterator.
-    atexit.register(release_iterators)
-    patches.on_undo(lambda: atexit.unregister(release_iterators))
+    atexit.register(_at_exit)
+    patches.on_undo(lambda: atexit.unregister(_at_exit))
+
+
+def _at_exit() -> None:
+    with FIX.report.bookkeeping():
+        release_iterators()
+        destruction.wait_at_exit()

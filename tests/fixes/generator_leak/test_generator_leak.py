@@ -3,9 +3,10 @@ from pathlib import Path
 import pytest
 
 from tests.helpers import AUTOPATCH, needs, record_proof, run, version
-from tests.scenarios import play_once
+from tests.scenarios import names, play_once
 
 CALLBACKS = Path(__file__).parent / "cases" / "callbacks.py"
+COLLECTOR = CALLBACKS.with_name("collector.py")
 FREED = (
     "dataset",
     "legacy_signature",
@@ -31,9 +32,19 @@ FREED = (
     "element_of_a_dataset",
     "distributed_iterator",
     "keras_fit",
+    "flattened",
 )
 # Python cannot tell when these have stopped needing the callable.
-KEPT = ("bare_variant", "optional", "saved_model", "pruned", "session", "after_unpatch")
+KEPT = (
+    "iterator_checkpoint",
+    "result_of_a_py_function",
+    "bare_variant",
+    "optional",
+    "saved_model",
+    "pruned",
+    "session",
+    "after_unpatch",
+)
 BROKEN_IN_2_5 = ("differentiated", "iterator_made_in_a_function", "captured_iterator")
 REFUSED = "Error occurred when finalizing GeneratorDataset iterator"
 
@@ -81,6 +92,8 @@ def test_the_callable_goes_with_its_last_holder_and_not_before(holder):
 @tensorflow_2
 @pytest.mark.parametrize("holder", KEPT)
 def test_an_exported_copy_can_still_call_it(holder):
+    if holder == "result_of_a_py_function" and version("tensorflow") < (2, 9):
+        pytest.skip("this TensorFlow's py_function cannot return a dataset")
     assert patched()[holder]["result"] == [1, 2, 3]
 
 
@@ -91,6 +104,20 @@ def test_a_collected_iterator_goes_quietly():
     # Stock 2.5 has a noisy destructor of its own, for a dataset made in a function.
     if version("tensorflow") >= (2, 9):
         outcome.assert_clean()
+
+
+@tensorflow_2
+@pytest.mark.parametrize("name", names(COLLECTOR))
+def test_collections_and_failures_do_no_harm(name):
+    if name == "dropped_by_its_own_generator" and version("tensorflow") < (2, 9):
+        pytest.skip("this TensorFlow destroys an iterator from __del__, and hangs here as on stock")
+    scenarios = [
+        each for each in names(COLLECTOR) if version("tensorflow") >= (2, 9) or "dropped" not in each
+    ]
+    results = play_once(COLLECTOR, *scenarios)
+    assert not results.error(name), results.error(name)
+    results.assert_clean()
+    assert REFUSED not in results.stderr and "pyfunc_" not in results.stderr, results
 
 
 HALF_READ = """

@@ -246,6 +246,43 @@ def keras_fit(shard):
     return [each + 1 for each in model.history.epoch]
 
 
+@scenario(lambda parts: values(tf.nest.pack_sequence_as(tf.data.DatasetSpec(SCALAR), parts, True)))
+def flattened(shard):
+    return tf.nest.flatten(generated(shard), expand_composites=True)
+
+
+def collect_between(iterable):
+    return [gc.collect() * 0 + float(each) for each in iterable]
+
+
+@scenario(collect_between)
+def result_of_a_py_function(shard):
+    spec = tf.data.DatasetSpec(SCALAR)
+    return Dataset.range(1).flat_map(lambda _: tf.py_function(lambda: generated(shard), [], spec))
+
+
+def buffering(inner):
+    """An iterator whose shuffle buffer holds datasets. Saving it saves their graphs."""
+    options = tf.data.Options()
+    options.experimental_external_state_policy = tf.data.experimental.ExternalStatePolicy.IGNORE
+    return iter(Dataset.from_tensors(inner).repeat(3).shuffle(3).with_options(options))
+
+
+def restore_and_read(folder):
+    fresh = buffering(Dataset.from_tensor_slices([0.0]))
+    tf.train.Checkpoint(iterator=fresh).read(folder.name + "/saved")
+    return values(next(fresh))
+
+
+@scenario(restore_and_read)
+def iterator_checkpoint(shard):
+    saved = buffering(Dataset.from_tensor_slices([0.5, 1.0, 1.5]).map(doubling(shard, tf.numpy_function)))
+    next(saved)
+    folder = tempfile.TemporaryDirectory()
+    tf.train.Checkpoint(iterator=saved).write(folder.name + "/saved")
+    return folder
+
+
 @scenario(lambda variant: values(tf.data.experimental.from_variant(variant, SCALAR)))
 def bare_variant(shard):
     return tf.data.experimental.to_variant(generated(shard))
