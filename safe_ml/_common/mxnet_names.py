@@ -1,8 +1,7 @@
-"""Gives MXNet, for the length of its import, the names that NumPy and Python have dropped."""
+"""Gives MXNet the names that NumPy and Python have dropped."""
 
 from __future__ import annotations
 
-import builtins
 import sys
 from importlib import import_module
 from importlib.machinery import PathFinder
@@ -13,6 +12,11 @@ from typing import Any
 from safe_ml._core.patches import Patches
 from safe_ml._core.versions import parse_version
 
+_ALIASES: dict[str, type] = {
+    **{kind.__name__: kind for kind in (bool, complex, float, int, object, str)},
+    "long": int,
+    "unicode": str,
+}
 # MXNet's modules that use NumPy's old aliases after the import, and their name for NumPy.
 _LATE_USERS = {
     "mxnet.ndarray.numpy._op": "_np",
@@ -33,15 +37,24 @@ def import_mxnet() -> Any:
         patches.undo()
 
 
+def removed_aliases() -> dict[str, type]:
+    """The aliases of built-in types, such as ``np.float``, that this NumPy has removed."""
+    import numpy
+
+    # NumPy 1.24 began this list as it removed them. Asking for one would give a FutureWarning.
+    if "bool" not in getattr(numpy, "__former_attrs__", ()):
+        return {}
+    return _ALIASES
+
+
 def supply_missing(patches: Patches) -> bool:
     """Supply what MXNet's import would miss, until `patches` is undone. Says if anything was missing."""
     import numpy
 
-    # NumPy lists them here. Asking for one would raise a FutureWarning.
-    dropped = getattr(numpy, "__former_attrs__", ())
-    aliases = {name: getattr(builtins, name) for name in ("bool", "int") if name in dropped}
-    if "bool" in aliases:
-        patches.on_undo(lambda: _give_own_view(numpy, aliases))
+    lacks_bool = "bool" in removed_aliases()
+    if lacks_bool:
+        # For good, because an MXNet that is loaded must keep working.
+        patches.on_undo(lambda: give_private_numpy(Patches()))
         patches.set(numpy, "bool", bool)
     # The path comes first, because asking setuptools's finder imports all of setuptools.
     lacks_distutils = not (
@@ -49,7 +62,7 @@ def supply_missing(patches: Patches) -> bool:
     )
     if lacks_distutils:
         _supply_distutils(patches)
-    if "bool" not in aliases and not lacks_distutils:
+    if not lacks_bool and not lacks_distutils:
         return False
     # An earlier import that failed leaves submodules behind, which would never be bound to the new package.
     for name in [name for name in list(sys.modules) if name.startswith("mxnet.")]:
@@ -57,13 +70,16 @@ def supply_missing(patches: Patches) -> bool:
     return True
 
 
-def _give_own_view(numpy: ModuleType, aliases: dict[str, Any]) -> None:
-    """Boolean indexing in ``mx.np``, for one, looks up ``numpy.bool`` each time."""
-    view = ModuleType(numpy.__name__)
-    vars(view).update(vars(numpy), **aliases, __getattr__=lambda name: getattr(numpy, name))
-    for module, name in _LATE_USERS.items():
-        if getattr(sys.modules.get(module), name, None) is numpy:
-            setattr(sys.modules[module], name, view)
+def give_private_numpy(patches: Patches) -> None:
+    """Give the modules that use the aliases at run time a copy of NumPy's namespace that has them."""
+    numpy = sys.modules.get("numpy")
+    users = [(sys.modules.get(module), name) for module, name in _LATE_USERS.items()]
+    users = [(module, name) for module, name in users if numpy and getattr(module, name, None) is numpy]
+    if users and removed_aliases():
+        copy = ModuleType("numpy")
+        vars(copy).update(vars(numpy), **_ALIASES, __getattr__=lambda name: getattr(numpy, name))
+        for module, name in users:
+            patches.set(module, name, copy)
 
 
 def _supply_distutils(patches: Patches) -> None:

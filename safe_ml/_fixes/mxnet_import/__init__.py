@@ -1,22 +1,22 @@
-"""mxnet-import: let MXNet import beside a NumPy and a Python that have moved on."""
+"""mxnet-import: let MXNet, GluonCV and GluonNLP run beside a NumPy and a Python that have moved on."""
 
 from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from safe_ml._core.fix import During, Fix, Symptom
+from safe_ml._core.fix import CRASH, Before, During, Fix, Risk, Symptom
 
 if TYPE_CHECKING:
     from safe_ml._core.fix import Versions
 
 
-def _risk(versions: Versions) -> str | None:
+def _risk(versions: Versions) -> Risk | None:
     if versions.get("mxnet", ()) < (1, 6):
         return None
     if (1, 24) <= versions.get("numpy", ()) < (2,):
-        return "importing MXNet fails, because this NumPy has no np.bool"
+        return Risk("importing MXNet fails, because this NumPy has no np.bool", CRASH)
     if versions.get("python", ()) >= (3, 12):
-        return "importing MXNet fails without setuptools, because this Python has no distutils"
+        return Risk("importing MXNet fails without setuptools, because this Python has no distutils", CRASH)
     return None
 
 
@@ -29,15 +29,25 @@ def _obstacle(versions: Versions) -> tuple[str, str] | None:
 FIX = Fix(
     "mxnet-import",
     frameworks=["mxnet"],
-    hooks=[During("mxnet", ".patch:apply")],
-    cause="MXNet uses `np.bool`, which NumPy 1.24 removed, and `distutils`, which Python 3.12 removed.",
-    remedy="Supplies the missing names while MXNet imports, then takes them away again.",
-    affected="MXNet 1.9.1 with NumPy 1.26, on Python 3.11 and 3.12",
+    hooks=[
+        During("mxnet", ".patch:supply_for_import"),
+        Before("mxnet", ".patch:supply_after_import"),
+        Before("gluoncv", ".patch:supply_to_toolkit"),
+        Before("gluonnlp", ".patch:supply_to_toolkit"),
+    ],
+    cause="MXNet and GluonCV use aliases that NumPy 1.24 removed, and `distutils`, gone in Python 3.12.",
+    remedy="Supplies the missing names to MXNet, GluonCV and GluonNLP, and to nobody else.",
+    affected="MXNet 1.9.1 with NumPy 1.26, on Python 3.11 and 3.12; GluonCV 0.10.5",
     symptoms=[
         Symptom(
             "`AttributeError: module 'numpy' has no attribute 'bool'`",
             r"AttributeError: module 'numpy' has no attribute 'bool'",
             near=r"mxnet[/\\]|onp\.bool",
+        ),
+        Symptom(
+            "`AttributeError: module 'numpy' has no attribute 'float'` in GluonCV",
+            r"AttributeError: module 'numpy' has no attribute '(float|int|bool|object|str)'",
+            near=r"gluon(cv|nlp)[/\\]",
         ),
         Symptom(
             "`ModuleNotFoundError: No module named 'distutils'`",
