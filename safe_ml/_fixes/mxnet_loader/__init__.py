@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from safe_ml._core.fix import After, Fix, Symptom
+from safe_ml._core.fix import After, Fix, Risk, Symptom
 
 if TYPE_CHECKING:
     from safe_ml._core.fix import Versions
 
 
-def _risk(versions: Versions) -> str | None:
+def _risk(versions: Versions) -> Risk | None:
     if versions.get("mxnet"):
-        return "a DataLoader with workers can run out of descriptors, hang, or deliver wrong data"
+        return Risk("a DataLoader with workers can hang or deliver wrong data")
     return None
 
 
@@ -30,9 +30,15 @@ FIX = Fix(
                 "default_batchify_fn",
                 "default_mp_batchify_fn",
                 "mxnet.base:_LIB.MXNDArrayGetData",
+                "mxnet.base:_LIB.MXNDArraySyncCopyToCPU",
+                "mxnet.base:check_call",
+                "mxnet.ndarray._internal:NDArrayBase",
                 "mxnet.ndarray.ndarray:_new_alloc_handle",
                 "mxnet.ndarray.ndarray:NDArray._to_shared_mem",
+                "mxnet.random:seed",
                 "mxnet.recordio:MXIndexedRecordIO.read_idx",
+                "multiprocessing.pool:Pool._map_async",
+                "multiprocessing.pool:ThreadPool._setup_queues",
             ],
         )
     ],

@@ -16,14 +16,14 @@ from safe_ml._workers.packing import Bulk
 
 mx = import_mxnet()
 LIB = mx.base._LIB
-# Indexed by whether NumPy semantics are on, which old versions lack.
+# The classic array class, then mx.np's if this version has one.
 DENSE = (mx.nd.NDArray, mx.np.ndarray) if hasattr(mx, "np") else (mx.nd.NDArray,)
 SPARSE = (mx.nd.sparse.CSRNDArray, mx.nd.sparse.RowSparseNDArray)
 _CPU = mx.cpu()
 
 
 class Layout(NamedTuple):
-    """All that there is to a dense array, but for its contents."""
+    """A dense array's class, shape and dtype."""
 
     kind: Any
     shape: tuple[int, ...]
@@ -51,7 +51,7 @@ class Layout(NamedTuple):
 
 
 def numpy_semantics() -> tuple[bool, bool]:
-    """Whether this thread has NumPy's shapes, and its arrays."""
+    """This thread's two ``mx.npx.set_np`` switches: NumPy-style shapes, and ``mx.np`` arrays."""
     return (mx.is_np_shape(), mx.is_np_array()) if hasattr(mx, "np") else (False, False)
 
 
@@ -61,7 +61,7 @@ def set_numpy_semantics(semantics: tuple[bool, bool]) -> None:
 
 
 def _numpy_shapes(active: bool) -> Any:
-    # mx.np_shape refuses to turn them off while NumPy arrays are on.
+    # mx.np_shape refuses to turn NumPy-style shapes off while mx.np arrays are on.
     if not hasattr(mx, "np") or active == mx.is_np_shape():
         return contextlib.nullcontext()
     scopes = contextlib.ExitStack()
@@ -111,7 +111,7 @@ def _rebuild_dense(layout: Layout, contents: bytearray) -> Any:
 
 
 def reduce_sparse(array: Any) -> Any:
-    with _numpy_shapes(False):  # With them, MXNet refuses to serialise a sparse array.
+    with _numpy_shapes(False):  # Otherwise MXNet refuses to serialise a sparse array.
         return _rebuild_sparse, (type(array), array.__getstate__())
 
 

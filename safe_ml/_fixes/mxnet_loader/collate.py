@@ -36,7 +36,7 @@ class Stack:
 
 
 def collate(samples: Sequence[Any]) -> Any:
-    """Like ``default_batchify_fn``, which still gets every case that is not plain, and so raises alike."""
+    """Stack uniform numeric samples. The rest go to ``default_batchify_fn``, so errors are stock's."""
     first = samples[0]
     if isinstance(first, tuple):
         return [collate(column) for column in zip(*samples)]

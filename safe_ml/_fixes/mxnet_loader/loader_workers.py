@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import functools
 import inspect
+import itertools
+import multiprocessing
 import weakref
-from typing import TYPE_CHECKING, Any, Callable
+from typing import TYPE_CHECKING, Any, Callable, NamedTuple
 
 from safe_ml._fixes.mxnet_loader import FIX, arrays, records
 from safe_ml._fixes.mxnet_loader.arrays import mx
 from safe_ml._fixes.mxnet_loader.epochs import Epoch
 from safe_ml._fixes.mxnet_loader.job import BatchJob, is_default
-from safe_ml._fixes.mxnet_loader.seeds import EpochSeeds
+from safe_ml._fixes.mxnet_loader.seeds import SeedSource
 from safe_ml._fixes.mxnet_loader.zero_copy import BatchReader
 from safe_ml._workers.processes import ProcessPool
 from safe_ml._workers.threads import ThreadPool
@@ -47,9 +49,8 @@ def construct(original: Callable[..., None], loader: Any, *args: Any, **kwargs: 
         loader._batchify_fn = stock.default_mp_batchify_fn
     loader._worker_pool = _StockPoolOnDemand(loader._dataset, count, loader._thread_pool)
     workers = vars(loader)[_WORKERS] = LoaderWorkers(persistent=True)
-    workers.start_workers(
-        loader
-    )  # Now, as stock does: forked workers see the dataset as it is at this moment.
+    # Now, as stock does, so that forked workers see the dataset as it is at this moment.
+    workers.start(loader)
     if given.get("auto_reload"):
         loader.auto_reload = given["auto_reload"]
         loader.refresh()
@@ -69,8 +70,11 @@ def _adopt_newer_arguments(loader: Any, kwargs: dict[str, Any]) -> None:
 
 
 def begin_epoch(original: Callable[[Any], Any], loader: Any) -> Any:
-    has_stock_pool = _WORKERS not in vars(loader) and hasattr(loader, "_worker_pool")
-    if loader._num_workers == 0 or has_stock_pool:
+    # Built before the patch, or by a subclass that has put in a pool of its own.
+    has_other_pool = hasattr(loader, "_worker_pool") and not isinstance(
+        loader._worker_pool, _StockPoolOnDemand
+    )
+    if loader._num_workers == 0 or has_other_pool:
         return original(loader)
     return vars(loader).setdefault(_WORKERS, LoaderWorkers(persistent=False)).begin_epoch(loader)
 
@@ -83,6 +87,17 @@ def close_workers(loader: Any) -> None:
         loader._worker_pool.terminate()
 
 
+class _Threads(NamedTuple):
+    pool: ThreadPool
+    guard: records.ThreadGuard
+
+
+class _Processes(NamedTuple):
+    pool: ProcessPool
+    job: BatchJob
+    seeds: SeedSource
+
+
 class LoaderWorkers:
     """A loader's workers. As on stock, they last as long as it does, or on old versions for one epoch."""
 
@@ -90,51 +105,50 @@ class LoaderWorkers:
         self.pools: weakref.WeakSet[Pool[Any, Any]] = weakref.WeakSet()
         self._persistent = persistent
         self._semantics = arrays.numpy_semantics()
-        self._kept: tuple[Pool[Any, Any], BatchJob] | None = None
+        self._running: _Threads | _Processes | None = None
         self._reader = BatchReader()
-        self._epochs = 0
+        self._epochs = itertools.count()
 
     def __reduce__(self) -> Any:
         return LoaderWorkers, (self._persistent,)
 
-    def start_workers(self, loader: Any) -> tuple[Pool[Any, Any], BatchJob]:
-        if self._kept and not self._kept[0].is_inherited():
-            return self._kept
+    def start(self, loader: Any) -> _Threads | _Processes:
+        """Start the workers, unless this process has them already."""
+        if self._running and not self._running.pool.is_inherited():
+            return self._running
         semantics = self._semantics if self._persistent else arrays.numpy_semantics()
-        job = BatchJob(loader._dataset, loader._batchify_fn, semantics)
-        pool: Pool[Any, Any]
+        count = loader._num_workers
+        workers: _Threads | _Processes
         if getattr(loader, "_thread_pool", False):
-            records.guard_against_threads()
-            pool = ThreadPool(loader._num_workers, functools.partial(arrays.set_numpy_semantics, semantics))
+            set_up = functools.partial(arrays.set_numpy_semantics, semantics)
+            workers = _Threads(ThreadPool(count, set_up), records.ThreadGuard(loader._dataset))
         else:
-            pool = ProcessPool(loader._num_workers, job, _prefetch(loader), FIX.report.recovered)
-        self.pools.add(pool)
+            job = BatchJob(loader._dataset, loader._batchify_fn, semantics)
+            seeds = SeedSource(forked=multiprocessing.get_start_method() == "fork")
+            workers = _Processes(ProcessPool(count, job, _prefetch(loader), FIX.report.recovered), job, seeds)
+        self.pools.add(workers.pool)
         if self._persistent:
-            self._kept = pool, job
-        return pool, job
+            self._running = workers
+        return workers
 
     def begin_epoch(self, loader: Any) -> Epoch[Any, Any]:
-        # An epoch must not refer to its loader, which with auto_reload refers to the epoch.
-        pool, job = self.start_workers(loader)
+        workers = self.start(loader)
+        pool: Pool[Any, Any] = workers.pool
         pool.check_open()
-        dataset, batchify, reader, persistent = (
-            loader._dataset,
-            loader._batchify_fn,
-            self._reader,
-            self._persistent,
-        )
-        threaded = isinstance(pool, ThreadPool)
+        # An epoch must not refer to its loader, which with auto_reload refers to the epoch.
+        dataset, batchify = loader._dataset, loader._batchify_fn
+        reader, persistent = self._reader, self._persistent
         pinned = getattr(loader, "_pin_memory", False) and mx.cpu_pinned(getattr(loader, "_pin_device_id", 0))
-        seeds = EpochSeeds.derive(self._epochs)
-        self._epochs += 1
+        if isinstance(workers, _Processes):
+            seeds = workers.seeds.for_epoch(next(self._epochs))
 
         def request(indices: list[Any], number: int) -> Any:
-            if threaded:
-                return functools.partial(_make_batch, dataset, batchify, indices)
-            return job.request(indices, batchify, persistent, seeds, number)
+            if isinstance(workers, _Threads):
+                return functools.partial(_make_batch_in_thread, workers.guard, dataset, batchify, indices)
+            return workers.job.request(indices, batchify, persistent, seeds, number)
 
         def finish(outcome: Any) -> Any:
-            batch = outcome[0] if threaded else reader.open(outcome)
+            batch = outcome[0] if isinstance(workers, _Threads) else reader.open(outcome)
             return stock._as_in_context(batch, pinned) if pinned else batch
 
         timeout = getattr(loader, "_timeout", None)
@@ -145,10 +159,14 @@ def _prefetch(loader: Any) -> int:
     return int(getattr(loader, "_prefetch", 2 * loader._num_workers))
 
 
-def _make_batch(dataset: Any, batchify: Callable[..., Any], indices: list[Any]) -> tuple[Any]:
+def _make_batch_in_thread(
+    guard: records.ThreadGuard, dataset: Any, batchify: Callable[..., Any], indices: list[Any]
+) -> tuple[Any]:
+    """The batch comes in a tuple, so that one which is an exception is not taken for a failure."""
     # Threads need no shared memory, which costs a descriptor for each array.
     batchify = stock.default_batchify_fn if is_default(batchify) else batchify
-    return (batchify([dataset[index] for index in indices]),)
+    with guard:
+        return (batchify([dataset[index] for index in indices]),)
 
 
 class _StockPoolOnDemand:
@@ -159,7 +177,7 @@ class _StockPoolOnDemand:
         self._stock_loader: Any = None
 
     def __bool__(self) -> bool:
-        return False  # Keeps the loader's __del__ away. The stock loader's ends the pool.
+        return False  # So the loader's __del__ skips it. That of `_stock_loader` ends the real pool.
 
     def terminate(self) -> None:
         self._stock_loader = None

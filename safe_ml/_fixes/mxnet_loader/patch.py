@@ -1,41 +1,78 @@
-"""Wraps Gluon's loaders, its record reader and the pickling of its arrays.
+"""Wraps Gluon's loaders, the pools that they make, and MXNet's seed, record reader and pickling of arrays.
 
 The hook runs in the middle of MXNet's import, and the wrappers need all of it, so they load on first call.
 """
 
 from __future__ import annotations
 
+import inspect
+import multiprocessing.pool
 import sys
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import TYPE_CHECKING, Any, Callable
 
 from safe_ml._core.fix import NotNeeded
-from safe_ml._core.imports import on_first_call
+from safe_ml._core.imports import MissingName, check_names, resolve
+from safe_ml._fixes.mxnet_loader import FIX, subclass_pools
 
 if TYPE_CHECKING:
     from safe_ml._core.patches import Patches
+
+_LOADER_ATTRIBUTES = ("_dataset", "_batch_sampler", "_batchify_fn", "_num_workers")
+# Those of versions whose workers last as long as the loader.
+_POOL_ATTRIBUTES = ("_worker_pool", "_prefetch", "_thread_pool")
 
 
 def apply(dataloader: Any, patches: Patches) -> None:
     if sys.platform != "linux":
         raise NotNeeded("it applies to Linux only")
     loader = dataloader.DataLoader
-    begin_epoch = on_first_call(".loader_workers:begin_epoch", __package__)
-    patches.wrap(loader, "__init__", on_first_call(".loader_workers:construct", __package__))
+    _check_loader(dataloader)
+    begin_epoch = _wrapper(".loader_workers:begin_epoch")
+    patches.wrap(loader, "__init__", _wrapper(".loader_workers:construct"))
     patches.wrap(loader, "_prefetch_iter" if hasattr(loader, "_prefetch_iter") else "__iter__", begin_epoch)
     if hasattr(dataloader, "DataLoaderV1"):
         patches.wrap(dataloader.DataLoaderV1, "__iter__", begin_epoch)
+    patches.wrap(multiprocessing.pool.Pool, "__init__", partial(subclass_pools.construct_pool, loader))
 
+    patches.wrap(sys.modules["mxnet.random"], "seed", _wrapper(".seeds:note_mxnet_seed"))
     reader = sys.modules["mxnet.recordio"].MXIndexedRecordIO
-    patches.wrap(reader, "read_idx", on_first_call(".records:read_exclusively", __package__))
+    patches.wrap(reader, "read_idx", _wrapper(".records:read_exclusively"))
 
     array = dataloader.nd.NDArray
-    patches.wrap(array, "_to_shared_mem", on_first_call(".queues:to_shared_mem", __package__))
+    patches.wrap(array, "_to_shared_mem", _wrapper(".queues:to_shared_mem"))
     _replace_reducer(dataloader.ForkingPickler, array, patches)
     if hasattr(dataloader, "reduce_np_ndarray"):
         _replace_reducer(dataloader.ForkingPickler, dataloader._mx_np.ndarray, patches)
 
 
+def _check_loader(dataloader: Any) -> None:
+    """Check the private names that `needs` cannot: attributes of instances, and those of some versions."""
+    constructor = inspect.unwrap(dataloader.DataLoader.__init__)
+    arguments = inspect.signature(constructor).parameters
+    for name in _LOADER_ATTRIBUTES + (_POOL_ATTRIBUTES if "prefetch" in arguments else ()):
+        if name not in constructor.__code__.co_names:
+            raise MissingName(f"this version's DataLoader has no {name}, so the fix stays out")
+    if "pin_memory" in arguments:
+        check_names(dataloader, ["_as_in_context"])
+
+
+def _wrapper(target: str) -> Callable[..., Any]:
+    """Load the wrapper `target` on its first call. If it does not load, stock's function serves."""
+    loaded = None
+
+    def call(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        nonlocal loaded
+        if loaded is None:
+            with FIX.report.bookkeeping():
+                loaded = resolve(target, __package__)
+        return loaded(original, *args, **kwargs) if loaded else original(*args, **kwargs)
+
+    return call
+
+
 def _replace_reducer(pickler: Any, kind: type, patches: Patches) -> None:
-    reducers, ours = pickler._extra_reducers, on_first_call(".queues:reduce", __package__)
-    previous, reducers[kind] = reducers[kind], ours
+    reducers = pickler._extra_reducers
+    previous = reducers[kind]
+    ours = reducers[kind] = partial(_wrapper(".queues:reduce_instead_of"), previous)
     patches.on_undo(lambda: reducers[kind] is ours and pickler.register(kind, previous))

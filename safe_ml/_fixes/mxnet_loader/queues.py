@@ -8,31 +8,35 @@ import threading
 from multiprocessing.context import get_spawning_popen
 from typing import Any, Callable
 
-from safe_ml._fixes.mxnet_loader import arrays
+from safe_ml._fixes.mxnet_loader import FIX, arrays
 from safe_ml._fixes.mxnet_loader.arrays import Layout, mx
 
 # Below this, a copy through the pipe is faster than passing a descriptor.
-_SMALLEST_SHARED = 1 << 20
+SMALLEST_SHARED = 1 << 20
 _SHARED = mx.Context("cpu_shared", 0)
-_latest = threading.local()
+_last_shared = threading.local()
 
 
 def reduce(array: Any) -> Any:
     """Share what the user put in shared memory. Send a copy of anything else, by value unless it is large."""
     if not _starts_shared_memory(array):
         # A starting child gets its descriptors only after all has been pickled, and the copy freed.
-        if Layout.of(array).size < _SMALLEST_SHARED or get_spawning_popen() is not None:
+        if Layout.of(array).size < SMALLEST_SHARED or get_spawning_popen() is not None:
             return arrays.reduce_dense(array)
         array = _shared_copy(array)
     stock = mx.gluon.data.dataloader
     return (stock.reduce_ndarray if type(array) is mx.nd.NDArray else stock.reduce_np_ndarray)(array)
 
 
+def reduce_instead_of(_stock: object, array: Any) -> Any:
+    return reduce(array)
+
+
 def to_shared_mem(original: Callable[[Any], Any], array: Any) -> Any:
-    """Stock names a copy that it has already freed, or for a view the start of what it is a view of."""
+    """Stock returns the descriptor of a copy that it has already freed, and loses a view's offset."""
     if not _starts_shared_memory(array):
         # Kept until this thread asks again, by when the caller has duplicated the descriptor.
-        array = _latest.copy = _shared_copy(array)
+        array = _last_shared.copy = _shared_copy(array)
     return original(array)
 
 
@@ -49,8 +53,9 @@ def _starts_shared_memory(array: Any) -> bool:
     start = arrays.address(array) - _header_size()
     if start % mmap.PAGESIZE:
         return False
-    with open("/proc/self/maps", "rb") as maps:
+    with FIX.report.bookkeeping(), open("/proc/self/maps", "rb") as maps:
         return b"\n%08x-" % start in b"\n" + maps.read()
+    return True  # As stock assumes.
 
 
 @functools.lru_cache(maxsize=None)

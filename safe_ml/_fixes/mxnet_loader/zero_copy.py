@@ -95,7 +95,7 @@ forks.before_fork(_keep_across_fork)
 
 
 class BatchReader:
-    """Opens the parcels of one loader."""
+    """Turns what one loader's workers send into batches."""
 
     def open(self, parcel: Parcel) -> Any:
         _free_released()

@@ -5,6 +5,7 @@ import copy
 import inspect
 import multiprocessing
 import pickle
+import sys
 import tempfile
 
 from loaders import (
@@ -214,18 +215,26 @@ def record_numbers(records):
     return [int(record[:8]) for record in records]
 
 
+def write_records(folder):
+    paths = folder + "/a.idx", folder + "/a.rec"
+    writer = mx.recordio.MXIndexedRecordIO(*paths, "w")
+    for number in range(4000):
+        writer.write_idx(number, b"%08d" % number + b"x" * 5000)
+    writer.close()
+    return paths
+
+
 def check_records(**options):
     with tempfile.TemporaryDirectory() as folder:
-        writer = mx.recordio.MXIndexedRecordIO(folder + "/a.idx", folder + "/a.rec", "w")
-        for number in range(4000):
-            writer.write_idx(number, b"%08d" % number + b"x" * 5000)
-        writer.close()
-        dataset = mx.gluon.data.RecordFileDataset(folder + "/a.rec")
+        dataset = mx.gluon.data.RecordFileDataset(write_records(folder)[1])
         assert record_numbers([dataset[0]]) == [0]
+        reader = dataset._record
+        before = type(reader), set(vars(reader))
         loader = Loader(dataset, 50, num_workers=4, batchify_fn=record_numbers, **options)
         for _ in range(3):
             assert [number for batch in loader for number in batch] == list(range(4000)), "wrong data"
         assert record_numbers([dataset[1]]) == [1]
+        assert (type(reader), set(vars(reader))) == before
         if options and MODERN:  # Old versions cannot pickle a reader.
             for twin in (pickle.loads(pickle.dumps(dataset)), copy.deepcopy(dataset)):
                 assert record_numbers([twin[5]]) == [5]
@@ -239,6 +248,24 @@ def records_in_processes():
 @scenario
 def records_in_threads():
     check_records(thread_pool=True)
+
+
+def read_global(index):
+    """Also checks that a reader which the dataset does not refer to is left alone."""
+    bystander = vars(sys)["bystander"]
+    assert type(bystander) is mx.recordio.MXIndexedRecordIO and "read_idx" not in vars(bystander)
+    return GLOBAL_READER.read_idx(index)
+
+
+@scenario
+def only_the_datasets_readers_are_guarded():
+    global GLOBAL_READER
+    with tempfile.TemporaryDirectory() as folder:
+        paths = write_records(folder)
+        GLOBAL_READER, sys.bystander = (mx.recordio.MXIndexedRecordIO(*paths, "r") for _ in range(2))
+        dataset = Samples(4000, read_global)
+        loader = Loader(dataset, 50, num_workers=4, batchify_fn=record_numbers, thread_pool=True)
+        assert [number for batch in loader for number in batch] == list(range(4000)), "wrong data"
 
 
 if __name__ == "__main__":

@@ -3,7 +3,7 @@
 import hashlib
 import random
 
-from loaders import Loader, Samples, mx, np
+from loaders import Loader, Samples, modern_scenario, mx, np
 from tests.in_script import main, scenario
 
 
@@ -38,10 +38,22 @@ def streams_follow_the_seed():
     seed()
     want = two_epochs()
     seed()
-    assert (two_epochs(count=3) == want).all()
-    for column, name in enumerate(["numpy", "python", "mxnet"]):
+    # As on stock, `random` never repeats within one process.
+    assert (two_epochs(count=3) == want).tolist() == [[True, False, True]] * 20
+    for column, name in [(0, "numpy"), (2, "mxnet")]:
         seed(**{name: 2})
         assert (two_epochs()[:, column] != want[:, column]).all(), name
+
+
+@modern_scenario
+def seed_in_force_when_the_loader_is_built_counts():
+    epochs = []
+    for number in (3, 4):
+        seed(number, number, number)
+        loader = Loader(Samples(1, noise), 1, num_workers=1)
+        seed()
+        epochs.append(next(iter(loader)).asnumpy())
+    assert (epochs[0] != epochs[1]).all()
 
 
 @scenario
