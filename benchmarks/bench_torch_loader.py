@@ -10,19 +10,23 @@ from harness import compare, measure, report
 
 BATCH = 32
 IMAGE = (3, 224, 224)
-# The shape of a sample, the loops of Python that it costs, the batches in an epoch, and the target.
+# The shape of a sample, whether it has a label, the loops of Python that it costs, the batches in an
+# epoch, and the target.
 WORKLOADS = {
-    "32x64 floats": ((64,), 0, 2000, "4x"),
-    "32x3x224x224 floats": (IMAGE, 0, 150, "3x"),
-    "32x64 floats, costly samples": ((64,), 20000, 60, "1x"),
+    "32x64 floats": ((64,), False, 0, 2000, "4x"),
+    "32x64 floats and 32 labels": ((64,), True, 0, 2000, "4x"),
+    "32x3x224x224 floats": (IMAGE, False, 0, 150, "3x"),
+    "32x64 floats, costly samples": ((64,), False, 20000, 60, "1x"),
 }
 
 
 class Samples:
-    def __init__(self, shape, cost, length):
+    def __init__(self, shape, labelled, cost, length):
         import torch
 
         self.samples, self.cost, self.length = list(torch.rand(BATCH, *shape)), cost, length
+        if labelled:
+            self.samples = [(sample, 1) for sample in self.samples]
 
     def __len__(self):
         return self.length
@@ -47,7 +51,7 @@ def loaders(dataset, batch_size):
 
 def touch(batch):
     """Read from every page, so that memory which is mapped but not yet faulted in counts too."""
-    batch.view(-1)[::1024].sum()
+    (batch[0] if isinstance(batch, list) else batch).view(-1)[::1024].sum()
 
 
 def epoch(loader):
@@ -72,8 +76,8 @@ def speeds(name):
     import torch
 
     torch.set_num_threads(1)
-    shape, cost, batches, _ = WORKLOADS[name]
-    dataset = Samples(shape, cost, batches * BATCH)
+    shape, labelled, cost, batches, _ = WORKLOADS[name]
+    dataset = Samples(shape, labelled, cost, batches * BATCH)
     variants = {key: partial(epoch, loader) for key, loader in loaders(dataset, BATCH).items()}
     if shape == IMAGE:
         variants["a bare copy"] = partial(bare_copies, dataset)
@@ -90,7 +94,7 @@ def resident_mib():
 
 
 def memory(batch_size):
-    loader = loaders(Samples(IMAGE, 0, 24 * batch_size), batch_size)["safe"]
+    loader = loaders(Samples(IMAGE, False, 0, 24 * batch_size), batch_size)["safe"]
     before = peak = resident_mib()
     for batch in loader:
         touch(batch)

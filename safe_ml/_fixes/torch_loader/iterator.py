@@ -17,7 +17,7 @@ import wrapt
 
 from safe_ml._core import forks
 from safe_ml._core.imports import MissingName
-from safe_ml._fixes.torch_loader import FIX
+from safe_ml._fixes.torch_loader import FIX, queues, socket_folders
 from safe_ml._workers import memory
 
 # A dying worker closes its sockets a moment before it can be waited for.
@@ -38,7 +38,8 @@ class _Context:
         self._real = loader.multiprocessing_context or sys.modules["torch.multiprocessing"]
         self._run_worker = sender.run_worker
         self.inbox = receiver.Inbox(loader.prefetch_factor or 0)
-        self.processes: weakref.WeakSet[Any] = weakref.WeakSet()
+        self.processes: list[Any] = []
+        self._folder_removers: dict[Any, Callable[[], object]] = {}
         self.inherited = False
         _contexts.add(self)
 
@@ -46,21 +47,39 @@ class _Context:
         return getattr(self._real, name)
 
     def Process(self, *, target: Any, args: tuple[Any, ...], **options: Any) -> Any:
+        folder = None
         if _has_standard_queues(args):
-            target = functools.partial(self._run_worker, target, self.inbox.number)
+            folder = socket_folders.new_name()
+            queues.poll_without_selector(args[3])
+            target = functools.partial(self._run_worker, target, self.inbox.number, folder)
         else:
             FIX.report.decided("a loader whose queues are not the standard ones keeps stock's transport")
         process = self._real.Process(target=target, args=args, **options)
-        self.processes.add(process)
+        self.processes.append(process)
+        if folder:
+            self._folder_removers[process] = socket_folders.remove_at_exit(folder)
         return process
+
+    def clean_up(self) -> None:
+        self.inbox.close()
+        for process in list(self._folder_removers):
+            if not self.inherited and _has_ended(process):
+                self._folder_removers.pop(process, lambda: None)()
+
+
+def _has_ended(process: Any) -> bool:
+    try:
+        return process.exitcode is not None
+    except ValueError:  # The program has closed it.
+        return True
 
 
 def _has_standard_queues(args: tuple[Any, ...]) -> bool:
     """Another kind of queue, or another pickler such as dill's, may carry batches that we could not."""
-    queues: Any = multiprocessing.queues
+    standard: Any = multiprocessing.queues
     return [type(each) for each in args[2:4]] == [
-        queues.Queue
-    ] * 2 and queues._ForkingPickler is ForkingPickler
+        standard.Queue
+    ] * 2 and standard._ForkingPickler is ForkingPickler
 
 
 class _LoaderWithContext(wrapt.ObjectProxy):  # type: ignore[misc]
@@ -121,7 +140,8 @@ def shut_down_workers(original: Callable[..., None], iterator: Any) -> None:
             sys.modules["torch._C"]._remove_worker_pids(id(iterator))
             iterator._worker_pids_set = False
     finally:
-        context.inbox.close()
+        with FIX.report.bookkeeping():
+            context.clean_up()
 
 
 def try_get_data(original: Callable[..., Any], iterator: Any, *args: Any, **kwargs: Any) -> Any:

@@ -15,7 +15,7 @@ import torch
 from torch._utils import ExceptionWrapper
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from safe_ml._fixes.torch_loader import receiver
+from safe_ml._fixes.torch_loader import queues, receiver, socket_folders
 from safe_ml._fixes.torch_loader.blocks import BlockPool, Lease
 from safe_ml._fixes.torch_loader.extents import ALIGNMENT, ExtentChooser, Extents, whole
 from safe_ml._fixes.torch_loader.pickling import PickledBatch, Source
@@ -30,9 +30,12 @@ _MOST_OWN_BLOCKS = 8
 _LARGEST_IN_QUEUE = 3 << 10
 
 
-def run_worker(loop: Callable[..., None], inbox: int, *args: Any, **kwargs: Any) -> None:
+def run_worker(loop: Callable[..., None], inbox: int, folder: str | None, *args: Any, **kwargs: Any) -> None:
     dataset_kind, dataset, index_queue, data_queue, *others = args
     receiver.forget_inherited_blocks()
+    if folder:
+        socket_folders.use(folder)
+    queues.poll_without_selector(index_queue)
     outbox = _Outbox(data_queue, inbox)
     # Only PyTorch's own loop is known to drop each batch and then ask for more work.
     collate_in_place = getattr(loop, "__module__", None) == "torch.utils.data._utils.worker"
@@ -144,7 +147,7 @@ class _Outbox:
             except Exception:
                 self._send_error(index, None)
             else:
-                self._queue.put(envelope)
+                queues.put(self._queue, envelope)
 
     def _seal(self, structure: Any, layouts: Any, parts: Any) -> receiver.Envelope:
         leases: list[Lease] = []

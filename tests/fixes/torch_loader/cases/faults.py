@@ -1,0 +1,90 @@
+"""Each scenario fails on stock, and works patched."""
+
+import gc
+import multiprocessing
+import os
+import resource
+import signal
+import sys
+import threading
+
+import torch
+from loaders import LARGE, SMALL, Filled, descriptors, in_child, is_filled, succeeded
+from torch.utils.data import DataLoader
+
+from tests.in_script import eventually, main, raises, same, scenario
+
+
+def keep_epoch(size):
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (256, limits[1]))
+    kept = []
+    try:
+        kept.extend(DataLoader(Filled(400, size), num_workers=2, timeout=60))
+        assert len(kept) == 400 and all(is_filled(batch, n) for n, batch in enumerate(kept))
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+
+
+@scenario
+def kept_small_batches():
+    keep_epoch(SMALL)
+
+
+@scenario
+def kept_large_batches():
+    keep_epoch(LARGE)
+
+
+@scenario
+def unpicklable_batch():
+    # Only to end stock's hang.
+    timeout = 60 if "safe_ml" in sys.modules else 1
+    batches = iter(DataLoader([threading.Lock(), 2], num_workers=1, collate_fn=list, timeout=timeout))
+    with raises(TypeError, "pickle", "worker process 0 while sending a batch", "Traceback"):
+        next(batches)
+    same(next(batches), [2])
+
+
+@scenario
+def collected_in_a_child():
+    holder = [iter(DataLoader(range(50), num_workers=1))]
+
+    def collect():
+        sys.stderr = open(os.devnull, "w")  # noqa: SIM115
+        holder[0].__del__()
+        holder.clear()
+        gc.collect()
+        return len(list(DataLoader(range(3), num_workers=1))) == 3
+
+    assert succeeded(in_child(collect)), "the child tried to shut the workers down"
+    same(len(list(holder[0])), 50)
+
+
+@scenario
+def killed_worker():
+    """The worker dies with batches in the queue, and no handler of SIGCHLD gets there first."""
+    batches = iter(DataLoader(Filled(50, LARGE), num_workers=1))
+    handler = signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    try:
+        (worker,) = multiprocessing.active_children()
+        eventually(lambda: not batches._data_queue.empty())
+        worker.kill()
+        with raises(RuntimeError, f"worker 0 (pid {worker.pid}) was killed by SIGKILL"):
+            list(batches)
+    finally:
+        batches._shutdown_workers()
+        signal.signal(signal.SIGCHLD, handler)
+
+
+def small_dev_shm():
+    images = [torch.ones(3, 224, 224)] * (32 * 8)
+    for collate in (None, torch.stack):
+        kept = list(DataLoader(images, 32, num_workers=2, collate_fn=collate))
+        assert len(kept) == 8 and all(is_filled(batch, 1) for batch in kept)
+    same(os.listdir("/dev/shm"), [])
+    assert descriptors() < 30
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,56 @@
+"""What the scenarios share."""
+
+import multiprocessing
+import os
+import warnings
+
+import torch
+from torch.utils.data import Dataset
+
+warnings.filterwarnings("ignore", "This DataLoader will create")
+torch.set_num_threads(1)
+
+# Floats in a tensor that gets a block of its own, and in one that does not.
+LARGE, SMALL = 70_000, 8
+
+
+class Filled(Dataset):
+    """Sample n is full of n."""
+
+    def __init__(self, length, size):
+        self.length, self.size = length, size
+
+    def __len__(self):
+        return self.length
+
+    def __getitem__(self, index):
+        return torch.full((self.size,), float(index))
+
+
+def is_filled(values, number):
+    return bool((values == number).all())
+
+
+def storage(tensor):
+    return tensor.untyped_storage() if hasattr(tensor, "untyped_storage") else tensor._storage()
+
+
+def descriptors(pid="self"):
+    return len(os.listdir(f"/proc/{pid}/fd"))
+
+
+def blocks(pid="self"):
+    with open(f"/proc/{pid}/maps") as lines:
+        return sum("memfd:safe_ml" in line for line in lines)
+
+
+def in_child(function):
+    """Start a forked child that fails unless `function` returns something true."""
+    child = multiprocessing.get_context("fork").Process(target=lambda: os._exit(0 if function() else 1))
+    child.start()
+    return child
+
+
+def succeeded(child):
+    child.join()
+    return child.exitcode == 0

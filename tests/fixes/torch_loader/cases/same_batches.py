@@ -1,0 +1,245 @@
+"""Programs that work on stock. Each returns a description of its batches, to compare with stock's."""
+
+import collections
+import copy
+import hashlib
+import io
+import multiprocessing
+import pickle
+import random
+
+import numpy as np
+import torch
+from loaders import LARGE, SMALL, Filled, in_child, is_filled, storage, succeeded
+from torch.utils.data import DataLoader, IterableDataset, TensorDataset, get_worker_info
+
+from tests.in_script import eventually, main, scenario
+
+Pair = collections.namedtuple("Pair", "left right")
+
+
+class Tagged(torch.Tensor):
+    pass
+
+
+class ReadsWhileUnpickled:
+    def __init__(self, tensor):
+        self.tensor = tensor
+
+    def __setstate__(self, state):
+        self.total = state["tensor"].sum().item()
+
+    def __repr__(self):
+        return f"total {self.total}"
+
+
+def describe(value, storages=None, offsets=True):
+    storages = {} if storages is None else storages
+    if isinstance(value, torch.Tensor):
+        facts = [type(value).__name__, str(value.dtype), str(value.layout), list(value.shape)]
+        facts += [value.requires_grad, value.is_leaf, value._base is None]
+        if value.layout == torch.strided:
+            memory = storage(value)
+            facts += [value.stride(), storages.setdefault(memory._cdata, len(storages))]
+            if offsets:
+                facts += [value.storage_offset(), memory.nbytes(), value.data_ptr() % 64]
+        else:
+            value = value.to_dense()
+        content = repr(value.detach().tolist()) if value.numel() < 999 else value.detach().numpy().tobytes()
+        return [*facts, hashlib.sha1(content.encode() if isinstance(content, str) else content).hexdigest()]
+    if isinstance(value, np.ndarray):
+        return [value.flags.writeable, value.strides, hashlib.sha1(value.tobytes()).hexdigest()]
+    if isinstance(value, dict):
+        value = list(value.items())
+    if isinstance(value, (list, tuple)):
+        return [type(value).__name__, *(describe(each, storages, offsets) for each in value)]
+    return repr(value)
+
+
+def made_by(make):
+    torch.manual_seed(0)
+    return [describe(batch) for batch in DataLoader(range(5), num_workers=2, collate_fn=lambda _: make())]
+
+
+class Noisy(Filled):
+    def __getitem__(self, index):
+        noise = random.random() + np.random.rand()
+        return {
+            "x": torch.rand(self.size) + noise,
+            "rest": Pair(index, (str(index), np.arange(index, index + 3))),
+        }
+
+
+class Uneven(IterableDataset):
+    def __iter__(self):
+        return (torch.rand(LARGE) for _ in range(3 + 6 * get_worker_info().id))
+
+
+@scenario
+def seeded_epochs():
+    torch.manual_seed(0)
+    return [
+        [describe(batch) for _ in range(2) for batch in loader]
+        for size in (SMALL, 500, LARGE)
+        for persistent in (False, True)
+        for loader in [DataLoader(Noisy(23, size), 2, True, num_workers=2, persistent_workers=persistent)]
+    ]
+
+
+@scenario
+def iterable_dataset():
+    torch.manual_seed(0)
+    return describe(list(DataLoader(Uneven(), 2, num_workers=2)))
+
+
+@scenario
+def dtypes():
+    names = "bool uint8 int8 int16 int32 int64 float16 bfloat16 float32 float64 complex64 complex128"
+    return made_by(lambda: [(torch.rand(3, 5) * 9).to(getattr(torch, name)) for name in names.split()])
+
+
+@scenario
+def strides_and_views():
+    def make(side):
+        base = torch.rand(side, side)
+        image = torch.rand(2, 3, side, 4).contiguous(memory_format=torch.channels_last)
+        views = [base, base, base.t(), base[1:, ::2], base[2].expand(3, -1), base.view(torch.int32)]
+        return views, image, torch.rand(side, side)[3:5]
+
+    return made_by(lambda: [make(6), make(300)])
+
+
+@scenario
+def unusual_tensors():
+    def sparse(dense):
+        # Stock 1.12 cannot send them.
+        return [dense.to_sparse(), dense.to_sparse_csr()] if torch.__version__ >= "2" else []
+
+    def make():
+        dense = torch.rand(4, 4).round()
+        return [
+            [torch.empty(0), torch.empty(3, 0), dense[2:2], torch.rand(())],
+            [*sparse(dense), torch.rand(3).requires_grad_(), torch.rand(LARGE).requires_grad_()],
+            [torch.nn.Parameter(dense), dense.as_subclass(Tagged), torch.from_numpy(np.arange(5))],
+            ReadsWhileUnpickled(dense),
+        ]
+
+    return made_by(make)
+
+
+@scenario
+def no_tensors():
+    return made_by(lambda: [None, np.frombuffer(bytes(64), "u1"), np.random.rand(300, 300).T, "x" * 5000])
+
+
+@scenario
+def many_tensors_of_varying_size():
+    return made_by(lambda: [torch.rand(random.randrange(3 * LARGE)) for _ in range(25)])
+
+
+@scenario
+def views_of_the_dataset():
+    torch.manual_seed(0)
+    table = torch.rand(4000, 301)
+    samples = [
+        (table[n], table[n, 5:9], table[n + 9 : n + 9], table[n].view(torch.int32)) for n in range(3000)
+    ]
+    columns = [table[:, n] for n in range(12)]
+    loaders = [
+        DataLoader(samples, 5, sampler=torch.randperm(3000)[:40].tolist(), num_workers=2, collate_fn=list),
+        DataLoader(columns, None, num_workers=2),
+    ]
+    return [describe(batch, offsets=False) for loader in loaders for batch in loader]
+
+
+@scenario
+def deep_prefetch():
+    """More than the pipe holds, so the workers' queue threads take over."""
+    loader = DataLoader(Filled(300, 600), num_workers=2, prefetch_factor=150)
+    batches = iter(loader)
+    eventually(lambda: batches._data_queue.qsize() == 300)
+    return describe(list(batches))
+
+
+@scenario
+def things_done_to_a_batch():
+    results = []
+    for size in (SMALL, LARGE):
+        saved, trained, changed, shrunk, grown, shared = DataLoader(Filled(6, size), num_workers=2)
+        file = io.BytesIO()
+        torch.save(saved, file)
+        file.seek(0)
+        (trained.requires_grad_() ** 2).sum().backward()
+        try:
+            grown.resize_(2 * size)
+        except RuntimeError as error:
+            results.append("not resizable" in str(error))
+        copies = [torch.load(file), pickle.loads(pickle.dumps(saved)), copy.deepcopy(saved)]
+        results += [describe([copies, trained.grad, changed.mul_(3), shrunk.resize_(2, 2)], offsets=False)]
+        results += [shared.share_memory_().is_shared(), describe(shared)]
+    return results
+
+
+@scenario
+def shared_on_purpose():
+    counts = torch.zeros(4, 1).share_memory_()
+    for (row,) in DataLoader(TensorDataset(counts), None, num_workers=2):
+        row += 1
+
+    def share(samples):
+        return samples[0].share_memory_()
+
+    return counts.tolist(), [
+        row.is_shared() for row in DataLoader(Filled(2, 4), num_workers=1, collate_fn=share)
+    ]
+
+
+@scenario
+def file_system_strategy():
+    def check():
+        torch.multiprocessing.set_sharing_strategy("file_system")
+        return all(is_filled(batch, n) for n, batch in enumerate(DataLoader(Filled(9, LARGE), num_workers=2)))
+
+    assert succeeded(in_child(check))
+
+
+@scenario
+def child_reads_from_its_parents_iterator():
+    batches = iter(DataLoader(Filled(40, LARGE), num_workers=1))
+    assert all(is_filled(next(batches), n) for n in range(10))
+    assert succeeded(in_child(lambda: all(is_filled(next(batches), n) for n in range(10, 25))))
+
+
+@scenario
+def errors_in_samples():
+    class Local(Filled):
+        def __getitem__(self, index):
+            return {0: 0, 2: 2}[index]
+
+    batches, results = iter(DataLoader(Local(3, 0), num_workers=2)), []
+    for _ in range(3):
+        try:
+            results.append(next(batches).item())
+        except KeyError as error:
+            results.append(str(error).splitlines()[0])
+    return results
+
+
+def fresh_workers(method):
+    torch.manual_seed(0)
+    context = multiprocessing.get_context(method)
+    return describe(list(DataLoader(Noisy(12, LARGE), 2, num_workers=1, multiprocessing_context=context)))
+
+
+@scenario
+def spawn():
+    return fresh_workers("spawn")
+
+
+@scenario
+def forkserver():
+    return fresh_workers("forkserver")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,83 @@
+import os
+import re
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from safe_ml._fixes.torch_loader import FIX
+from tests import scenarios
+from tests.helpers import AUTOPATCH, needs, record_proof, run
+
+pytestmark = needs("torch", since=(1, 12))
+
+CASES = Path(__file__).parent / "cases"
+SWAPPED = "import safe_ml.torch"
+STOCK_SYMPTOMS = {
+    "kept_small_batches": "Too many open files",
+    "kept_large_batches": "Too many open files",
+    "unpicklable_batch": "DataLoader timed out",
+    "collected_in_a_child": "the child tried to shut the workers down",
+    # Stock names the worker, without its signal, if it has already been able to reap it.
+    "killed_worker": "ConnectionRe|EOFError|exited unexpectedly'",
+}
+
+
+def names(script):
+    return scenarios.names(CASES / script)
+
+
+def play_all(script, first=AUTOPATCH):
+    return scenarios.play_once(CASES / script, *names(script), first=first)
+
+
+@pytest.mark.parametrize("name", names("faults.py"))
+def test_fault_on_stock_and_not_patched(name):
+    assert re.search(STOCK_SYMPTOMS[name], play_all("faults.py", "").error(name))
+    assert not play_all("faults.py").assert_clean().error(name)
+    record_proof("torch-loader")
+
+
+def test_small_dev_shm():
+    mount = 'mount -t tmpfs -o size=64m tmpfs /dev/shm && exec "$@"'
+    prefix = ["unshare", "--map-root-user", "--mount", "sh", "-c", mount, "sh"]
+    if subprocess.run(["env", *prefix, "true"], capture_output=True).returncode:
+        pytest.skip("needs a private mount namespace")
+    stock = scenarios.play(CASES / "faults.py", "small_dev_shm", prefix=prefix, first="")
+    assert any(re.search(symptom.pattern, stock.stderr) for symptom in FIX.symptoms[1:3]), stock
+    scenarios.play(CASES / "faults.py", "small_dev_shm", prefix=prefix, first=SWAPPED).assert_clean()
+
+
+@pytest.mark.parametrize("name", names("same_batches.py"))
+def test_same_as_stock(name):
+    assert play_all("same_batches.py")[name] == play_all("same_batches.py", "")[name]
+
+
+@pytest.mark.parametrize("name", names("patched.py"))
+def test_promise(name):
+    assert not play_all("patched.py").error(name)
+
+
+@pytest.mark.parametrize("script", ["same_batches.py", "patched.py"])
+def test_nothing_is_printed(script):
+    assert "safe_ml" not in play_all(script).assert_clean().stderr
+
+
+def test_subclass_changes_nothing_global():
+    assert play_all("subclass.py", "").assert_clean()["plain_loader"] == ["disabled", True]
+
+
+def test_subclass_under_the_patch_and_unpatching():
+    results = scenarios.play(CASES / "subclass.py", *names("subclass.py"), "unpatched_in_mid_epoch")
+    assert results.assert_clean()["plain_loader"] == ["applied", False]
+    assert results["unpatched_in_mid_epoch"] == ["disabled", True]
+
+
+@pytest.mark.parametrize(("ending", "status"), [("interrupt", 130), ("exit_after_a_forked_childs_exit", 0)])
+def test_nothing_is_left_behind(ending, status, tmp_path_factory):
+    script, folder = CASES / "endings.py", tmp_path_factory.mktemp("t")
+    env = {"PYTHONPATH": scenarios.search_path(script), "TMPDIR": folder}
+    outcome = run(script, ending, first=AUTOPATCH, env=env).assert_clean(status)
+    workers = outcome.stdout.splitlines()[0].split()[1:]
+    assert len(workers) == 2 and not any(os.path.exists(f"/proc/{pid}") for pid in workers)
+    assert not list(folder.glob("pymp-*"))
