@@ -9,7 +9,7 @@ import time
 
 from harness import compare, measure, report
 
-# With no limit thread-budget stays out. Under a distant limit it only watches the count of threads,
+# With no limit thread-budget stays out. Under an ample one it only watches the count of threads,
 # and under a near one it examines each pipeline.
 CONDITIONS = {
     "no limit": {},

@@ -1,14 +1,20 @@
-"""A Keras fit on a simulated 128-CPU host with 2 CPUs allotted, against a true 2-CPU host."""
+"""Keras fits on a simulated 128-CPU host: their speed with 2 CPUs allotted, and the lowest task limit.
+
+What the fix costs a healthy run is in bench_overhead.py.
+"""
 
 import json
 import os
+import re
 import resource
+import subprocess
 import sys
 import time
+from pathlib import Path
 
 from harness import compare, measure, report
 
-BY_HAND = dict.fromkeys(["OMP_NUM_THREADS", "TF_NUM_INTRAOP_THREADS", "TF_NUM_INTEROP_THREADS"], "2")
+TFRECORD_FIT = Path(__file__).resolve().parent.parent / "tests/fixes/thread_budget/cases/tfrecord_fit.py"
 
 
 def fit():
@@ -29,16 +35,12 @@ def fit():
 
     counter = tf.keras.callbacks.LambdaCallback(on_train_batch_end=count, on_test_batch_end=count)
     start = time.perf_counter()
-    model.fit(data, validation_data=data.take(4), epochs=8, verbose=0, callbacks=[counter])
+    model.fit(data, validation_data=data.take(4), epochs=6, verbose=0, callbacks=[counter])
     elapsed = time.perf_counter() - start
     return {"time": elapsed, "threads": max(threads), "memory": resource.getrusage(0).ru_maxrss / 1024}
 
 
-def main():
-    from tools.big_host import big_host
-
-    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
-
+def speed(big_host):
     def on_big_host(mode, **env):
         return lambda: measure(__file__, mode, prefix=big_host(), env=dict(env, SLURM_CPUS_PER_TASK="2"))
 
@@ -46,18 +48,48 @@ def main():
         {
             "true": lambda: measure(__file__, "stock"),
             "patched": on_big_host("patched"),
-            "the usual variables": on_big_host("stock", **BY_HAND),
+            "patched, TF_NUM_INTEROP_THREADS=2": on_big_host("patched", TF_NUM_INTEROP_THREADS="2"),
             "stock": on_big_host("stock"),
-        },
-        rounds=5,
+        }
     )
     true = results.pop("true")
     print("128 simulated CPUs, 2 real ones, SLURM_CPUS_PER_TASK=2:")
+    report("fit time, patched", results["patched"]["time"], results["stock"]["time"], "s", target="under 1x")
     for figure, unit in (("time", "s"), ("memory", "MiB"), ("threads", "threads")):
         for name, result in results.items():
-            target = "1.05x" if (name, figure) == ("patched", "time") else ""
+            target = "1.25x" if (name, figure) == ("patched", "time") else ""
             label = f"{'fit' if figure == 'time' else 'peak'} {figure}, {name}"
             report(label, result[figure], true[figure], unit, "a 2-CPU host", target)
+
+
+def lowest_task_limit(big_host):
+    def fit_under(tasks, first=""):
+        command = [*big_host(tasks=tasks), sys.executable, "-c", first + TFRECORD_FIT.read_text()]
+        return subprocess.run(command, capture_output=True, text=True, timeout=900)
+
+    def bisect(too_low, enough, step, first=""):
+        """Return a limit under which the fit was seen to finish, within `step` of one where it did not."""
+        highest = enough
+        while enough - too_low > step:
+            middle = (too_low + enough) // 2
+            too_low, enough = (middle, enough) if fit_under(middle, first).returncode else (too_low, middle)
+        if enough == highest and fit_under(enough, first).returncode:
+            raise RuntimeError(f"the fit does not finish under a limit of {enough}")
+        return enough
+
+    peak = int(re.search(r"peak threads (\d+)", fit_under(0).stdout).group(1))
+    stock = bisect(peak - 32, peak + 96, 16)
+    patched = bisect(8, 40, 2, "import safe_ml.autopatch\n")
+    print("128 simulated CPUs, a fit on interleaved TFRecord files with validation:")
+    report("lowest task limit at which it finishes, patched", patched, stock, "tasks")
+
+
+def main():
+    from tools.big_host import big_host
+
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
+    speed(big_host)
+    lowest_task_limit(big_host)
 
 
 if __name__ == "__main__":

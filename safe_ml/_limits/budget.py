@@ -6,7 +6,6 @@ from typing import Iterator, NamedTuple
 
 from safe_ml._core import settings
 from safe_ml._limits import affinity, cgroups, rlimits, schedulers, siblings
-from safe_ml._limits.files import read
 
 # The threads of a Keras fit with every pool at its smallest. Each job is left at least these.
 SMALLEST_JOB = 24
@@ -104,7 +103,7 @@ def _shared_limits(root: str) -> Iterator[TaskLimit]:
     for headroom, source in groups:
         remedy = "raise it with docker run --pids-limit, the kubelet's podPidsLimit or systemd's TasksMax"
         inside = [
-            job for job in others if read(f"{root}/proc/{job.pid}/cgroup") == read(f"{root}/proc/self/cgroup")
+            job for job in others if source in (its for _, its in cgroups.task_headrooms(root, job.pid))
         ]
         yield _divided(own + headroom, inside, source, remedy)
     if tasks is not None:

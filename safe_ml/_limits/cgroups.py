@@ -22,9 +22,9 @@ def cpu_quotas(root: str = "") -> Iterator[Reading]:
             yield Reading(-(-time // per), f"cgroup CPU quota in {folder}/{file}")
 
 
-def task_headrooms(root: str = "") -> Iterator[Reading]:
-    """Yield how many more tasks each ``pids.max`` admits."""
-    for folder in _folders("pids", root):
+def task_headrooms(root: str = "", process: int | str = "self") -> Iterator[Reading]:
+    """Yield how many more tasks each ``pids.max`` over a process admits."""
+    for folder in _folders("pids", root, process):
         most = number(read(f"{root}{folder}/pids.max"))
         if most is not None:
             current = number(read(f"{root}{folder}/pids.current")) or 0
@@ -40,9 +40,9 @@ def memory_limits(root: str = "") -> Iterator[Reading]:
                 yield Reading(size, f"cgroup {file} in {folder}")
 
 
-def _folders(controller: str, root: str) -> Iterator[str]:
-    """Yield this process's cgroup folders for a controller, from the leaf up to the mount point."""
-    groups = _memberships(read(f"{root}/proc/self/cgroup"))
+def _folders(controller: str, root: str, process: int | str = "self") -> Iterator[str]:
+    """Yield a process's cgroup folders for a controller, from the leaf up to the mount point."""
+    groups = _memberships(read(f"{root}/proc/{process}/cgroup"))
     # A controller bound to a v1 hierarchy is absent from v2, whose entry has an empty name.
     hierarchy = controller if controller in groups else ""
     if hierarchy not in groups:

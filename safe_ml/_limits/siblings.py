@@ -91,7 +91,7 @@ def _libc() -> Any:
     try:
         from ctypes import PyDLL, c_int, c_long, c_size_t, c_ssize_t
 
-        libc = PyDLL(None)  # type: ignore[arg-type]
+        libc = PyDLL(None)
     except (ImportError, OSError):
         return None
     libc.mmap.argtypes = [c_ssize_t, c_size_t, c_int, c_int, c_int, c_long]

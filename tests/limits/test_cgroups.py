@@ -124,3 +124,10 @@ def test_memory_limits(tmp_path, v2):
         f"cg/job/step/{file}": "max\n",
     }
     assert list(cgroups.memory_limits(tree(tmp_path, files))) == [(4096, f"cgroup {file} in /cg/job")]
+
+
+def test_only_jobs_in_the_limited_group_share_its_limit(tmp_path):
+    files = {**SOUND, "proc/7/cgroup": "0::/other\n", "proc/8/cgroup": "0::/../elsewhere\n"}
+    root = tree(tmp_path, files)
+    assert list(cgroups.task_headrooms(root, 7)) == list(cgroups.task_headrooms(root)) != []
+    assert not list(cgroups.task_headrooms(root, 8))

@@ -11,6 +11,10 @@ if TYPE_CHECKING:
     from safe_ml._core.fix import Versions
 
 
+# Each is loaded early in its framework's import.
+_FIRST_MODULES = ("tensorflow.python.pywrap_tensorflow", "jax._src.xla_bridge", "torch.version", "mxnet.base")
+
+
 def _check_settings() -> None:
     settings.whole_number("SAFE_ML_CPUS")
     settings.whole_number("SAFE_ML_MAX_THREADS")
@@ -49,11 +53,15 @@ FIX = Fix(
     "thread-budget",
     frameworks=["tensorflow", "tensorflow_io", "mxnet", "torch"],
     hooks=[
-        *(Before(name, ".reservations:join_jobs") for name in ("tensorflow", "jax", "torch", "mxnet")),
         During("numpy", ".native_pools:count_as_job"),
-        *(Before(name, ".native_pools:size_blas") for name in ("numpy", "tensorflow", "torch")),
-        After("torch", ".native_pools:size_torch"),
+        Before("numpy", ".native_pools:size_blas"),
+        After("numpy.linalg._umath_linalg", ".native_pools:shrink_loaded"),
+        Before("torch", ".native_pools:size_blas"),
+        After("torch.serialization", ".native_pools:size_torch", ["torch._C:set_num_threads"]),
+        After("tensorflow_io.python.ops", ".native_pools:size_s3_executor"),
+        *(After(name, ".reservations:join_jobs") for name in _FIRST_MODULES),
         After("jax._src.xla_bridge", ".native_pools:size_xla", ["_backends", "backends"]),
+        After("jax._src.compiler", ".native_pools:size_xla_compiler"),
         During("tensorflow.python.pywrap_tensorflow", ".patch:size_globbing"),
         After("tensorflow.python.eager.context", ".patch:size_eager_runtime", ["context_safe"]),
         After("tensorflow.python.client.session", ".patch:size_sessions", ["BaseSession", "config_pb2"]),
@@ -65,6 +73,12 @@ FIX = Fix(
             ".patch:size_iterators",
             ["DatasetV2._inputs", "DatasetV2._functions", "DatasetV1._make_one_shot_iterator"],
         ),
+        After(
+            "tensorflow.python.eager.polymorphic_function.polymorphic_function",
+            ".patch:size_xla_compiler",
+            ["Function._initialize"],
+        ),
+        After("tensorflow.python.data.experimental.service.server_lib", ".patch:size_data_workers"),
         After("tensorflow.python.data.ops.snapshot_op", ".patch:size_snapshots"),
         After("tensorflow.python.data.experimental.ops.snapshot", ".patch:size_snapshots"),
     ],

@@ -26,7 +26,7 @@ def limit_threads(dataset: _Dataset) -> _Dataset:
     limits = RESERVATIONS.limits(fresh=True)
     if limits.tasks is None:
         return dataset
-    plan = pipelines.plan(dataset, limits, limits.tasks)
+    plan = pipelines.plan(dataset, limits, limits.tasks, asked_to_shrink=True)
     pipelines.refuse_if_hopeless(plan.threads, limits, limits.tasks)
     return pipelines.as_dataset(dataset, plan)  # type: ignore[no-any-return]
 

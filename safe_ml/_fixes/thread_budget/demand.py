@@ -66,6 +66,8 @@ class Body(NamedTuple):
     generators: int
 
 
+# Each live dataset, by the id of its tensor.
+DATASETS: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 _UNKNOWN = Demand(unbounded=1, background=1, resources=1, tunable=1)
 _by_stage: weakref.WeakKeyDictionary[Any, Demand] = weakref.WeakKeyDictionary()
 

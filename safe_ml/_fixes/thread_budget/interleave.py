@@ -4,21 +4,36 @@ from __future__ import annotations
 
 import inspect
 import threading
-from typing import TYPE_CHECKING, Any, Callable
+from typing import TYPE_CHECKING, Any, Callable, NamedTuple
 
 from tensorflow.core.framework import graph_pb2
-from tensorflow.python.framework import errors, ops, tensor_util
+from tensorflow.python.framework import dtypes, errors, ops, tensor_util
 from tensorflow.python.ops import gen_dataset_ops, gen_experimental_dataset_ops
+from tensorflow.python.util import compat
 
 from safe_ml._fixes.thread_budget import FIX, demand
 from safe_ml._fixes.thread_budget.reservations import RESERVATIONS, report_resize
-from safe_ml._fixes.thread_budget.sizes import SPARE, Interleave, Room, fit_interleave
+from safe_ml._fixes.thread_budget.sizes import SPARE, USUAL_CALLS, Interleave, Room, fit_interleave
 
 if TYPE_CHECKING:
     from safe_ml._limits.budget import Limits
 
 _IGNORE_EXTERNAL_STATE = 1
 _SEQUENTIAL_ARGUMENTS = inspect.signature(gen_dataset_ops.interleave_dataset).parameters
+ARGUMENTS_MARK = "_safe_ml_arguments"
+_PARALLEL_OP = "ParallelInterleaveDatasetV4"
+
+
+class Arguments(NamedTuple):
+    """A parallel interleave as the user asked for it, with AUTOTUNE left in. No `calls` means sequential."""
+
+    cycle: int
+    block: int
+    buffer: int
+    prefetch: int
+    calls: int
+    deterministic: bytes
+    function: str
 
 
 class _Tracing(threading.local):
@@ -75,6 +90,9 @@ def build_to_fit(build: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         stock, plan = _plan_arguments(given) or (None, None)
     if stock is None or plan is None:
         return build(*args, **kwargs)
+    asked_for = None
+    with FIX.report.bookkeeping():
+        asked_for = _arguments(given)
     if plan != stock:
         # The default cycle length depends on the number of calls, so it has to be spelt out.
         changes = {"cycle_length": plan.cycle, "num_parallel_calls": plan.calls, "prefetch_input_elements": 0}
@@ -86,8 +104,24 @@ def build_to_fit(build: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
             **{name: value for name, value in given.items() if name in _SEQUENTIAL_ARGUMENTS}
         )
     setattr(variant, demand.INTERLEAVE_MARK, plan)
+    setattr(variant, ARGUMENTS_MARK, asked_for)
     Largest.threads = max(Largest.threads, plan.threads())
     return variant
+
+
+def _arguments(given: dict[str, Any]) -> Arguments | None:
+    names = [
+        "cycle_length",
+        "block_length",
+        "buffer_output_elements",
+        "prefetch_input_elements",
+        "num_parallel_calls",
+    ]
+    if not given.keys() >= set(names):
+        return None
+    cycle, block, buffer, prefetch, calls = (demand.constant(given[name]) for name in names)
+    deterministic, function = given.get("deterministic", "default"), given["f"].name
+    return Arguments(cycle, block, buffer, prefetch, calls, deterministic.encode(), compat.as_str(function))
 
 
 def _plan_arguments(given: dict[str, Any]) -> tuple[Interleave, Interleave] | None:
@@ -116,9 +150,10 @@ def _plan_arguments(given: dict[str, Any]) -> tuple[Interleave, Interleave] | No
         room.on_stock - limits.visible_cpus * demand.HAS_PRIVATE_POOLS + (0 if is_explicit else stock.calls)
     )
     room = room._replace(on_stock=min(on_stock, room.free - SPARE // 2)).split(_tracing.copies())
-    keep_calls = is_explicit or bool(body.blocking_ops or body.passes_datasets)
+    may_wait = body.blocking_ops or body.passes_datasets
+    needed_calls = stock.calls if is_explicit else USUAL_CALLS if may_wait else 2
     margin = max(SPARE // 2, _margin(limits) // _tracing.copies())
-    plan = fit_interleave(stock, room, keep_calls=keep_calls, margin=margin)
+    plan = fit_interleave(stock, room, needed_calls=needed_calls, margin=margin)
     if plan != stock and "prefetch_input_elements" not in given:  # Before 2.2 the op has a fixed read-ahead.
         plan = stock if stock.threads() <= room.free - SPARE else stock.sequential()
     _report(stock, plan, is_explicit, limits)
@@ -143,41 +178,59 @@ def rebuild_to_fit(dataset: Any, room: Room, limits: Limits) -> tuple[Any, int] 
     Return None if nothing shrinks or TensorFlow cannot copy it. The caller rules out datasets
     that hold resources, because the copy would get a snapshot of each.
     """
-    try:
-        serialized = gen_dataset_ops.dataset_to_graph_v2(dataset._variant_tensor, _IGNORE_EXTERNAL_STATE)
-    except errors.OpError:  # Some sources have no graph, and no graph may exceed 2 GB.
+    graph = to_graph(dataset._variant_tensor)
+    if graph is None:
         return None
-    graph = graph_pb2.GraphDef.FromString(serialized.numpy())
     nodes = {node.name: node for node in graph.node}
     if any(node.op.startswith(("VarHandleOp", "MutableHashTable", "MutableDense")) for node in graph.node):
         return None  # They were inside a captured dataset or an element.
     functions = {function.signature.name: function for function in graph.library.function}
     changed, largest = False, 0
-    for node in graph.node:
-        if node.op != "ParallelInterleaveDatasetV4":
-            continue
-        cycle, _, _, prefetch, calls = (
-            nodes[name].attr["value"].tensor.int64_val for name in node.input[-5:]
+    for node in [node for node in graph.node if node.op == _PARALLEL_OP]:
+        cycle, block, buffer, prefetch, calls = (
+            nodes[name].attr["value"].tensor.int64_val[0] for name in node.input[-5:]
         )
-        inner = demand.background_threads([each.op for each in functions[node.attr["f"].func.name].node_def])
-        stock = demand.stock_interleave(cycle[0], calls[0], prefetch[0], limits.visible_cpus)._replace(
-            inner=inner
-        )
-        is_explicit = calls[0] != demand.AUTOTUNE
-        plan = fit_interleave(stock, room, keep_calls=is_explicit, margin=0)
+        function = node.attr["f"].func.name
+        inner = demand.background_threads([each.op for each in functions[function].node_def])
+        stock = demand.stock_interleave(cycle, calls, prefetch, limits.visible_cpus)._replace(inner=inner)
+        plan = fit_interleave(stock, room, needed_calls=max(2, calls), margin=0)
         largest = max(largest, plan.threads())
-        if plan == stock:
-            continue
-        _report(stock, plan, is_explicit, limits)
-        changed, cycle[0], calls[0], prefetch[0] = True, plan.cycle, plan.calls, plan.prefetch
-        if not plan.calls:
-            node.op = "InterleaveDataset"
-            del node.input[-3:]
-            del node.attr["deterministic"]
+        if plan != stock:
+            _report(stock, plan, calls != demand.AUTOTUNE, limits)
+            deterministic, changed = node.attr["deterministic"].s, True
+            respecify(
+                graph, node, Arguments(plan.cycle, block, buffer, 0, plan.calls, deterministic, function)
+            )
     if not changed:
         return None
     with ops.colocate_with(dataset._variant_tensor):
-        return gen_experimental_dataset_ops.dataset_from_graph(graph.SerializeToString()), largest
+        return from_graph(graph), largest
+
+
+def to_graph(variant: Any) -> Any:
+    try:
+        serialized = gen_dataset_ops.dataset_to_graph_v2(variant, _IGNORE_EXTERNAL_STATE)
+    except errors.OpError:  # Some sources have no graph, and no graph may exceed 2 GB.
+        return None
+    return graph_pb2.GraphDef.FromString(serialized.numpy())
+
+
+def from_graph(graph: Any) -> Any:
+    return gen_experimental_dataset_ops.dataset_from_graph(graph.SerializeToString())
+
+
+def respecify(graph: Any, node: Any, given: Arguments) -> None:
+    """Give other sizes to an interleave in a dataset's graph, and make it sequential or parallel."""
+    del node.input[-5 if node.op == _PARALLEL_OP else -2 :]
+    node.op = _PARALLEL_OP if given.calls else "InterleaveDataset"
+    node.attr["deterministic"].s = given.deterministic
+    if not given.calls:
+        del node.attr["deterministic"]
+    for value in given[: 5 if given.calls else 2]:
+        constant = graph.node.add(name=f"size_{len(graph.node)}", op="Const")
+        constant.attr["dtype"].type = dtypes.int64.as_datatype_enum
+        constant.attr["value"].tensor.CopyFrom(tensor_util.make_tensor_proto(value, dtypes.int64))
+        node.input.append(constant.name)
 
 
 def _report(stock: Interleave, plan: Interleave, calls_are_explicit: bool, limits: Limits) -> None:

@@ -8,7 +8,6 @@ as they were.
 from __future__ import annotations
 
 import gc
-import multiprocessing
 import weakref
 from typing import TYPE_CHECKING, Any, Callable
 
@@ -17,13 +16,13 @@ from tensorflow.python.framework import ops
 from tensorflow.python.ops import gen_dataset_ops, gen_experimental_dataset_ops
 
 from safe_ml._core.imports import is_being_imported
-from safe_ml._fixes.thread_budget import FIX, demand, interleave, pipelines
-from safe_ml._fixes.thread_budget.reservations import RESERVATIONS, report_resize
+from safe_ml._fixes.thread_budget import FIX, demand, interleave, pipelines, snapshots
+from safe_ml._fixes.thread_budget.reservations import RESERVATIONS
 
 if TYPE_CHECKING:
     from safe_ml._core.patches import Patches
 
-_by_variant: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+_local_workers: weakref.WeakSet[Any] = weakref.WeakSet()
 _with_options: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
@@ -41,22 +40,19 @@ def install(dataset_ops: Any, patches: Patches) -> None:
                 _track(candidate)
 
 
-def snapshot(construct: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-    """By default there is a shard, and a thread to write it, for each CPU.
-
-    The default reader takes from all shards in turn, so their number does not show in the order.
-    """
+def data_worker(construct: Callable[..., None], worker: Any, *args: Any, **kwargs: Any) -> None:
+    """A tf.data service worker starts a runtime and a private pool for each task, on a thread of its own."""
     with FIX.report.bookkeeping():
         near = RESERVATIONS.near_limits()
-        is_default = getattr(kwargs.get("shard_func"), "__module__", "").startswith("tensorflow.")
-        if near and is_default and kwargs.get("reader_func") is None:
-            room, stock = RESERVATIONS.room(near[1]), multiprocessing.cpu_count()
-            shards = max(1, room.spare // 2)
-            if shards < stock and room.on_stock < 2 * stock:
-                kwargs["shard_func"] = lambda index, _: index % shards
-                kwargs["shard_func"].autograph_info__ = None  # So that AutoGraph does not convert it.
-                report_resize("a snapshot's writers", stock, shards, near[0])
-    construct(*args, **kwargs)
+        if near and RESERVATIONS.room(near[1]).on_stock < 3 * near[0].visible_cpus:
+            context.ensure_initialized()  # This makes TensorFlow read our sizes, which it then keeps.
+        _local_workers.add(worker)
+    construct(worker, *args, **kwargs)
+
+
+def _register(op: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """The limits of this process say nothing of workers elsewhere."""
+    return _consume(op, *args, **kwargs) if _local_workers else op(*args, **kwargs)
 
 
 def _construct_and_track(construct: Callable[..., None], dataset: Any, *args: Any, **kwargs: Any) -> None:
@@ -66,7 +62,7 @@ def _construct_and_track(construct: Callable[..., None], dataset: Any, *args: An
 
 
 def _track(dataset: Any) -> None:
-    _by_variant.setdefault(id(vars(dataset)["_variant_tensor_attr"]), dataset)
+    demand.DATASETS.setdefault(id(vars(dataset)["_variant_tensor_attr"]), dataset)
     if demand.HAS_PRIVATE_POOLS and demand.kind_of(dataset) == "OptionsDataset":
         _with_options.add(dataset)
 
@@ -96,7 +92,7 @@ def _one_shot(make: Callable[[Any], Any], dataset: Any) -> Any:
 
 
 def _sized_variant(variant: Any, iterator: Any) -> Any:
-    dataset = _by_variant.get(id(variant))
+    dataset = demand.DATASETS.get(id(variant))
     plan = None if dataset is None else _plan(dataset)
     if dataset is None or plan is None:
         return variant
@@ -135,9 +131,11 @@ def _largest_users_pool() -> int | None:
 _OPS: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(["make_iterator", "multi_device_iterator_init"], _initialise),
     **dict.fromkeys(["reduce_dataset", "dataset_to_tf_record", "save_dataset"], _consume),
+    **dict.fromkeys(["register_dataset", "register_dataset_v2"], _register),
     **{
         f"parallel_interleave_dataset{version}": interleave.build_to_fit
         for version in ("", "_v2", "_v3", "_v4")
     },
+    "snapshot_dataset_v2": snapshots.with_stocks_fingerprint,
     "legacy_parallel_interleave_dataset_v2": interleave.build_to_fit,
 }

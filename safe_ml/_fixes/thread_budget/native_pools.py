@@ -1,7 +1,8 @@
-"""The pools outside TensorFlow's runtime: BLAS and OpenMP, PyTorch's, and XLA in JAX."""
+"""The pools outside TensorFlow's runtime: BLAS and OpenMP, PyTorch's, the S3 executor, and XLA in JAX."""
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import os
 import sys
@@ -9,6 +10,7 @@ from importlib.machinery import ExtensionFileLoader
 from typing import TYPE_CHECKING, Any, Callable
 
 from safe_ml._core.fix import NotNeeded
+from safe_ml._core.patches import Patches
 from safe_ml._fixes.thread_budget import FIX, variables
 from safe_ml._fixes.thread_budget.reservations import (
     IMPORT_FIRST,
@@ -18,16 +20,17 @@ from safe_ml._fixes.thread_budget.reservations import (
     report_resize,
     require_task_limit,
     warn_if_too_large,
+    xla_compiler_size,
 )
-from safe_ml._fixes.thread_budget.sizes import OPENBLAS_MOST, computing_pool
-from safe_ml._limits import rlimits
+from safe_ml._fixes.thread_budget.sizes import OPENBLAS_MOST, SMALLEST_FIT, computing_pool
+from safe_ml._limits import affinity, rlimits
 from safe_ml._limits.files import number
 
 if TYPE_CHECKING:
-    from safe_ml._core.patches import Patches
     from safe_ml._limits.budget import Limits
 
 _OPENMP = "OMP_NUM_THREADS"
+_S3, _S3_STOCK = "S3_EXECUTOR_POOL_SIZE", 25
 # Each library prefers its own variables, and falls back on OMP_NUM_THREADS.
 _OWN_VARIABLES = {
     "openblas": ("OPENBLAS_NUM_THREADS", "GOTO_NUM_THREADS"),
@@ -37,7 +40,7 @@ _OWN_VARIABLES = {
 # Small parts, because a process may load several BLAS libraries, and XLA starts about five pools.
 _BLAS_DIVISOR, _XLA_DIVISOR, _TORCH_DIVISOR = 16, 8, 4
 _XLA_POOLS = 5
-# JAX 0.4.13 starts this many with one thread in each pool. Later releases start more.
+# Every release starts at least two pools at once, and we give each at least two threads.
 _XLA_LEAST = 4
 
 _watching_loads: set[bool] = set()
@@ -45,12 +48,11 @@ _watching_loads: set[bool] = set()
 
 def count_as_job(_: object, patches: Patches) -> None:
     """NumPy alone does not make a job, but those that start its BLAS pool at once must see each other."""
-    require_task_limit()
-    if not variables.set_by_user(_OPENMP):
+    if RESERVATIONS.near_limits() and not variables.set_by_user(_OPENMP):
         RESERVATIONS.announce_while(patches)
 
 
-def size_blas(module: Any, patches: Patches) -> None:
+def size_blas(_: object, patches: Patches) -> None:
     """These libraries read their variable as they load, which any later import can cause."""
     limits = limits_in_force()
     if _watching_loads:
@@ -59,14 +61,12 @@ def size_blas(module: Any, patches: Patches) -> None:
         _check_users_value(variable, limits)
     if variables.set_by_user(_OPENMP):
         raise NotNeeded(f"{_OPENMP} is set")
-    if limits.tasks is None or computing_pool(limits, _BLAS_DIVISOR) < limits.visible_cpus:
-        _blas_size()
+    if _blas_size() is None and not RESERVATIONS.near_limits():
+        raise NotNeeded("BLAS and OpenMP fit the limits")
     patches.wrap(ExtensionFileLoader, "create_module", _load)
     patches.wrap(ctypes.CDLL, "__init__", _load)
     _watching_loads.add(True)
     patches.on_undo(_watching_loads.clear)
-    if hasattr(sys.modules.get("numpy"), "ndarray"):
-        shrink_loaded(module, patches)
 
 
 def _blas_size() -> int | None:
@@ -123,8 +123,8 @@ def _is_oversized(threads: int, size: int, limits: Limits) -> bool:
     return threads > size and threads >= min(limits.visible_cpus // 2, OPENBLAS_MOST)
 
 
-def size_torch(torch: Any, patches: Patches) -> None:
-    limits = limits_in_force()
+def size_torch(_: object, patches: Patches) -> None:
+    limits, torch = limits_in_force(), sys.modules["torch._C"]
     if variables.set_by_user(_OPENMP, "MKL_NUM_THREADS"):
         raise NotNeeded(f"{_OPENMP} or MKL_NUM_THREADS is set")
     size, current = computing_pool(limits, _TORCH_DIVISOR), torch.get_num_threads()
@@ -133,6 +133,19 @@ def size_torch(torch: Any, patches: Patches) -> None:
         torch.set_num_threads(size)
         patches.on_undo(lambda: torch.get_num_threads() == size and torch.set_num_threads(current))
         report_resize("PyTorch's intra-op pool", limits.visible_cpus, size, limits, follows_cpus=True)
+
+
+def size_s3_executor(_: object, patches: Patches) -> None:
+    """Its variable is read on the first transfer, from any thread, so it has to stay, and children see it.
+
+    That is worth it only where the pool would not fit.
+    """
+    tasks = require_task_limit()
+    if tasks.share < _S3_STOCK + 2 * SMALLEST_FIT and not variables.set_by_user(_S3):
+        size, stack = max(1, tasks.comfortable // 4), contextlib.ExitStack()
+        patches.on_undo(stack.close)
+        stack.enter_context(variables.shown({_S3: size}))
+        report_resize("tensorflow-io's S3 executor", _S3_STOCK, size, RESERVATIONS.limits())
 
 
 def size_xla(bridge: Any, patches: Patches) -> None:
@@ -161,6 +174,19 @@ def size_xla(bridge: Any, patches: Patches) -> None:
             return backends()
 
     patches.wrap(bridge, "backends", start)
+
+
+def size_xla_compiler(compiler: Any, patches: Patches) -> None:
+    def first_compilation(compile_: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        once.undo()
+        with affinity.narrowed(xla_compiler_size() or sys.maxsize):
+            return compile_(*args, **kwargs)
+
+    require_task_limit()
+    once = Patches()
+    patches.on_undo(once.undo)
+    name = "backend_compile_and_load"
+    once.wrap(compiler, name if hasattr(compiler, name) else "backend_compile", first_compilation)
 
 
 def _xla_size(limits: Limits) -> int | None:

@@ -18,6 +18,7 @@ from safe_ml._fixes.thread_budget.reservations import (
     report_resize,
     require_task_limit,
     warn_if_too_large,
+    xla_compiler_size,
 )
 from safe_ml._fixes.thread_budget.sizes import computing_pool, inter_op_pool
 from safe_ml._limits import affinity
@@ -62,7 +63,7 @@ def size_eager_runtime(context: Any, patches: Patches) -> None:
     if limits.tasks:
         patches.wrap(native, "TFE_EnableCollectiveOps", _new_server)
         for name in [name for name in vars(native) if name.startswith("TFE_ContextSetServerDef")]:
-            patches.wrap(native, name, _with_runtime_sizes)
+            patches.wrap(native, name, _connect)
     if getattr(context.context_safe(), "_context_handle", None) or _sessions_made():
         _first_sizes.setdefault(_INTRA, limits.visible_cpus)
         if computing_pool(limits, _INTRA_DIVISOR) < limits.visible_cpus and not variables.set_by_user(_INTRA):
@@ -121,6 +122,30 @@ def size_graph_tools(optimizer: Any, patches: Patches) -> None:
     patches.wrap(optimizer, "OptimizeGraph", narrowly)
 
 
+def size_xla_compiler(functions: Any, patches: Patches) -> None:
+    """Compile something trivial first, so that no function of the user's runs on a narrowed affinity."""
+    pending = [True]
+
+    def first_trace(initialize: Callable[..., Any], function: Any, *args: Any, **kwargs: Any) -> Any:
+        with FIX.report.bookkeeping():
+            if pending and function._jit_compile and functions.context.executing_eagerly():
+                pending.clear()
+                one, size = functions.ops.convert_to_tensor(1.0), xla_compiler_size()
+                if size:
+                    with affinity.narrowed(size):
+                        functions.function(lambda x: x + x, jit_compile=True, autograph=False)(one)
+        return initialize(function, *args, **kwargs)
+
+    require_task_limit()
+    if _version() >= (2, 18):
+        patches.wrap(functions.Function, "_initialize", first_trace)
+
+
+def size_data_workers(server_lib: Any, patches: Patches) -> None:
+    require_task_limit()
+    patches.wrap(server_lib.WorkerServer, "__init__", on_first_call(".iterators:data_worker", __package__))
+
+
 def size_iterators(dataset_ops: Any, patches: Patches) -> None:
     require_task_limit()
     from safe_ml._fixes.thread_budget import iterators
@@ -133,7 +158,7 @@ def size_snapshots(module: Any, patches: Patches) -> None:
     """The class has lived in three modules."""
     require_task_limit()
     if "_SnapshotDataset" in vars(module):
-        around = on_first_call(".iterators:snapshot", __package__)
+        around = on_first_call(".snapshots:with_fewer_shards", __package__)
         patches.wrap(module._SnapshotDataset, "__init__", around)
 
 
@@ -144,11 +169,17 @@ def _new_server(create: Callable[..., Any], *args: Any) -> Any:
     server = ServerDef.FromString(args[-1])
     config = server.default_session_config
     with _starting(
-        config.intra_op_parallelism_threads, config.inter_op_parallelism_threads, check=False
+        config.intra_op_parallelism_threads, config.inter_op_parallelism_threads, check=False, serves=True
     ) as size:
         if size:
             config.inter_op_parallelism_threads = size
         return create(*args[:-1], server.SerializeToString() if size else args[-1])
+
+
+def _connect(call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """This starts a server too, but its ServerDef goes to the remote workers, so it must stay as it is."""
+    with _starting(check=False, serves=True):
+        return call(*args, **kwargs)
 
 
 def _with_runtime_sizes(call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -158,7 +189,7 @@ def _with_runtime_sizes(call: Callable[..., Any], *args: Any, **kwargs: Any) -> 
 
 @contextlib.contextmanager
 def _starting(
-    intra_op: int | None = 0, inter_op: int | None = 0, *, check: bool = True
+    intra_op: int | None = 0, inter_op: int | None = 0, *, check: bool = True, serves: bool = False
 ) -> Iterator[int | None]:
     """Surround a call that may start pools, given the sizes in the user's config.
 
@@ -175,7 +206,7 @@ def _starting(
         if limits:
             size = _decide(intra_op, inter_op, limits)
             later_size = size if size < _first_sizes[_INTER] else None
-            values = {**_first_sizes, **_grpc_sizes(limits)}
+            values = {**_first_sizes, **(_grpc_sizes(limits) if serves else {})}
             # Before 2.4 an XLA device starts a second intra-op pool, which ignores the variable.
             if _version() < (2, 4):
                 narrow = _first_sizes[_INTRA]
@@ -215,10 +246,12 @@ def _grpc_sizes(limits: Limits) -> dict[str, int]:
     spare = RESERVATIONS.room(limits.tasks).spare
     if limits.visible_cpus + _GRPC_STOCK_QUEUES <= spare:
         return {}
-    return {
-        "TF_GRPC_WORKER_CACHE_THREADS": min(limits.visible_cpus, max(4, spare // 8)),
-        "TF_GRPC_WORKER_CACHE_QUEUES": min(_GRPC_STOCK_QUEUES, max(2, spare // 16)),
-    }
+    threads, queues = (
+        min(limits.visible_cpus, max(4, spare // 8)),
+        min(_GRPC_STOCK_QUEUES, max(2, spare // 16)),
+    )
+    report_resize("a gRPC server's cache", limits.visible_cpus + _GRPC_STOCK_QUEUES, threads + queues, limits)
+    return {"TF_GRPC_WORKER_CACHE_THREADS": threads, "TF_GRPC_WORKER_CACHE_QUEUES": queues}
 
 
 def _check_room(intra_op: int | None, inter_op: int | None, limits: Limits) -> None:

@@ -47,7 +47,12 @@ def traced_function() -> Any:
 
 
 def plan(
-    dataset: Any, limits: Limits, tasks: TaskLimit, hidden_pool: Callable[[], int | None] = lambda: None
+    dataset: Any,
+    limits: Limits,
+    tasks: TaskLimit,
+    hidden_pool: Callable[[], int | None] = lambda: None,
+    *,
+    asked_to_shrink: bool = False,
 ) -> Plan:
     """`hidden_pool` gives the largest ``private_threadpool_size`` that a function's argument may carry."""
     visible, eager = limits.visible_cpus, context.executing_eagerly()
@@ -56,6 +61,8 @@ def plan(
         RESERVATIONS.release(stage)  # An earlier limit_threads counted these same threads.
     needs = demand.demand_of(stages, visible)
     room = RESERVATIONS.room(tasks, traced_function())
+    if asked_to_shrink:  # Stock's sizes are then kept only if they leave room for other iterators.
+        room = room._replace(on_stock=room.on_stock // 2)
     drop_autotuner = _is_better_without_autotuner(dataset, needs, room, visible)
     # The autotuner's thread, and a prefetch that it adds unless the last stage is one.
     background = needs.background + (
@@ -66,7 +73,8 @@ def plan(
     certain = needs.background + needs.certain + (not drop_autotuner)
     if not demand.HAS_PRIVATE_POOLS:
         return Plan(variant, None, False, needs, Threads(outside, certain))
-    room = room.less(outside)
+    # The estimate must not starve the pool, because calls that wait for each other would hang.
+    room = room.less(min(outside, max(certain, room.free * 2 // 3)))
     explicit = users_pool(dataset, stages, needs)
     if explicit is not None:
         size = max(0, explicit or visible)

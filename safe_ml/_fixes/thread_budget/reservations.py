@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Callable, NamedTuple
 from safe_ml._core import forks
 from safe_ml._core.fix import NotNeeded
 from safe_ml._fixes.thread_budget import FIX
-from safe_ml._fixes.thread_budget.sizes import Room, stock_threads
+from safe_ml._fixes.thread_budget.sizes import XLA_COMPILER_MOST, Room, stock_threads
 from safe_ml._limits import rlimits, siblings
 from safe_ml._limits.budget import Limits, TaskLimit, read_limits
 
@@ -55,8 +55,8 @@ class Reservations:
         self._is_job = self._is_active = self._was_forked = False
 
     def limits(self, *, fresh: bool = False) -> Limits:
-        now = time.monotonic()
-        if fresh or self._limits is None or now > self._fresh_until:
+        now, limits = time.monotonic(), self._limits
+        if fresh or limits is None or now > self._fresh_until:
             limits = read_limits()
             if limits.tasks and limits.tasks.share > max(
                 _DISTANT_THREADS, _DISTANT_JOBS * stock_threads(limits.visible_cpus)
@@ -64,7 +64,7 @@ class Reservations:
                 limits = limits._replace(tasks=None)
             self._limits = limits
             self._fresh_until = now + min(5.0, (time.monotonic() - now) / _READING_COST)
-        return self._limits
+        return limits
 
     def near_limits(self) -> tuple[Limits, TaskLimit] | None:
         """Return the limits, unless the task limit is so far off that a pipeline need not be examined."""
@@ -104,7 +104,7 @@ class Reservations:
         """Count as a job from now on, because a framework is being imported."""
         if not self._is_job:
             self._is_job = True
-            self.announce()
+            self._announce_idle()
             patches.on_undo(self._leave)
 
     def activate(self, starting: int = 0) -> None:
@@ -123,26 +123,30 @@ class Reservations:
                 time.sleep(_SECONDS_BETWEEN_FORKS)
 
     def announce(self, starting: int = 0) -> None:
-        if self._is_job:
+        if self._is_job and self._is_active:
             planned = self._used([each.planned for _, each, _ in self._held.copy().values()])
-            siblings.announce(planned + starting if self._is_active else 0)
+            siblings.announce(planned + starting)
 
     def announce_while(self, patches: Patches) -> None:
         """Count as a job until `patches` is undone."""
         if not self._is_job:
-            siblings.announce(0)
-            patches.on_undo(lambda: self._is_job or siblings.withdraw())
+            self._announce_idle()
+            patches.on_undo(lambda: None if self._is_job else siblings.withdraw())
 
     def forget_parent(self) -> None:
-        # A framework that has started cannot run in a forked child, so that child is only a helper.
-        is_job = self._is_job and not self._is_active
+        # Once TensorFlow or JAX has started, it cannot run in a forked child, which is then only a helper.
+        can_start = not self._is_active and ("tensorflow" in sys.modules or "jax" in sys.modules)
         self._held.clear()
-        self.__init__()  # type: ignore[misc]
-        self._is_job = self._was_forked = is_job
-        self.announce()
+        self._limits, self._is_active, self._was_forked = None, False, self._is_job and can_start
+        if self._was_forked:
+            self._announce_idle()
+
+    def _announce_idle(self) -> None:
+        siblings.announce(0)
+        self._limits = None
 
     def _leave(self) -> None:
-        self._is_job = False
+        self._is_job, self._limits = False, None
         siblings.withdraw()
 
     def _release(self, key: int, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
@@ -179,10 +183,8 @@ def require_task_limit() -> TaskLimit:
 
 
 def join_jobs(_: object, patches: Patches) -> None:
-    RESERVATIONS.limits(fresh=True)
-    tasks = require_task_limit()
+    FIX.report.decided(f"counted as a job under the {require_task_limit().source}", subject="job")
     RESERVATIONS.join(patches)
-    FIX.report.decided(f"keeping pools within the {tasks.source}", subject="limit")
 
 
 def report_resize(pool: str, stock: int, size: int, limits: Limits, *, follows_cpus: bool = False) -> None:
@@ -191,6 +193,18 @@ def report_resize(pool: str, stock: int, size: int, limits: Limits, *, follows_c
         limits.tasks.source if limits.tasks and not by_cpus else f"{limits.cpus} CPUs of {limits.cpus_source}"
     )
     FIX.report.decided(f"{pool}: {size} threads instead of {stock}, under the {limit}", subject=pool)
+
+
+def xla_compiler_size() -> int | None:
+    """XLA's first compilation starts a pool that follows only the affinity. Return the CPUs to show it."""
+    near = RESERVATIONS.near_limits()
+    if near is None:
+        return None
+    stock, spare = min(near[0].visible_cpus, XLA_COMPILER_MOST), RESERVATIONS.room(near[1]).spare
+    if stock <= spare:
+        return None
+    report_resize("XLA's compiler", stock, max(1, spare // 2), near[0])
+    return max(1, spare // 2)
 
 
 def no_room(what: str, needed: int, free: int, tasks: TaskLimit) -> RuntimeError:

@@ -12,10 +12,12 @@ if TYPE_CHECKING:
 SMALLEST_FIT = SMALLEST_JOB
 # The cap in the builds that NumPy's and SciPy's wheels carry.
 OPENBLAS_MOST = 64
+# The cap on XLA's pool for generating code, in its cpu_compiler.cc.
+XLA_COMPILER_MOST = 32
 # Threads that come and go outside any pool that we size.
 SPARE = 8
 # Where TensorFlow's autotuner starts a stage.
-_USUAL_CALLS = 16
+USUAL_CALLS = 16
 
 
 def stock_threads(visible_cpus: int) -> int:
@@ -78,7 +80,7 @@ def private_pool(stock: int, cpus: int, waiting: int | None, room: Room) -> int:
     turn = 1 + room.iterators
     computing = max(1, min(cpus, room.spare // (4 * turn)))
     if waiting is None:
-        wanted = max(2, max(room.spare, min(2 * _USUAL_CALLS, room.free // 2)) // turn)
+        wanted = max(2, max(room.spare, min(2 * USUAL_CALLS, room.free // 2)) // turn)
     else:
         wanted = computing + waiting
     return max(1, min(wanted, stock, max(room.on_stock, room.free * 3 // 4)))
@@ -113,10 +115,10 @@ class Interleave(NamedTuple):
         return self._replace(calls=0, prefetch=0)
 
 
-def fit_interleave(stock: Interleave, room: Room, *, keep_calls: bool, margin: int = SPARE) -> Interleave:
+def fit_interleave(stock: Interleave, room: Room, *, needed_calls: int, margin: int = SPARE) -> Interleave:
     """Give up read-ahead first, then parallel calls, and the parallel op itself last.
 
-    `margin` is what the parallel op must leave free.
+    It keeps `needed_calls` if they fit at all. `margin` is what the parallel op must leave free.
     """
     # A checkpoint of the legacy op records its read-ahead, so that stays while it can.
     if stock.threads() <= max(room.spare, room.on_stock, (room.free - margin) * stock.legacy):
@@ -125,6 +127,5 @@ def fit_interleave(stock: Interleave, room: Room, *, keep_calls: bool, margin: i
     more_calls = room.free - margin - bare.threads()
     if more_calls < 0:
         return stock.sequential()
-    if not keep_calls:
-        more_calls = min(more_calls, max(1, room.spare - bare.threads()), _USUAL_CALLS - 1)
-    return bare._replace(calls=min(stock.calls, bare.calls + more_calls))
+    wanted = max(needed_calls, min(room.spare - bare.threads(), USUAL_CALLS))
+    return bare._replace(calls=min(stock.calls, bare.calls + more_calls, max(wanted, bare.calls)))

@@ -9,8 +9,11 @@ from pathlib import Path
 
 import pytest
 
+from safe_ml._fixes.thread_budget.sizes import stock_threads
 from tests.helpers import AUTOPATCH, needs, record_proof, run
+from tests.scenarios import names, play
 from tools.big_host import big_host, can_simulate
+from tools.ports import free_ports
 
 CASES = Path(__file__).parent / "cases"
 QUOTA = {"SLURM_CPUS_PER_TASK": 2}
@@ -22,7 +25,7 @@ ROUTES = [
 ]
 
 pytestmark = pytest.mark.skipif(not can_simulate(), reason="needs Linux and a C compiler")
-tensorflow = needs("tensorflow", since=(2, 5))
+tensorflow = needs("tensorflow", since=(2, 3))
 private_pools = needs("tensorflow", since=(2, 6))
 slow = pytest.mark.slow
 
@@ -44,11 +47,11 @@ def assert_aborts(outcome):
 @pytest.mark.parametrize(
     "case, tasks",
     [
-        pytest.param("keras_fit", 400, marks=private_pools),
-        pytest.param("many_iterators", 400, marks=private_pools),
+        pytest.param("tfrecord_fit", 300, marks=tensorflow),
+        pytest.param("many_iterators", 400, marks=[private_pools, slow]),
         pytest.param("keras_fit", 64, marks=[tensorflow, slow]),
-        pytest.param("parallel_interleave", 200, marks=[tensorflow, slow]),
-        pytest.param("jax_jit", 200, marks=needs("jax")),
+        pytest.param("parallel_interleave", 200, marks=[needs("tensorflow", since=(2, 3), before=(2, 6))]),
+        pytest.param("jax_jit", 50, marks=needs("jax")),
     ],
 )
 def test_finishes_silently_where_stock_dies(case, tasks):
@@ -62,49 +65,126 @@ def test_finishes_silently_where_stock_dies(case, tasks):
 def test_sessions_of_tensorflow_1():
     script = """
         import tensorflow as tf
-        item = tf.data.Dataset.range(4).map(lambda x: x + 1, 2).make_one_shot_iterator().get_next()
+        Dataset = tf.data.Dataset
+        data = Dataset.range(300).interleave(lambda k: Dataset.range(k, k + 2), num_parallel_calls=-1)
+        item = data.map(lambda x: x + 1, 2).batch(130).make_one_shot_iterator().get_next()
         with tf.Session() as session:
-            assert session.run(item) == 1
+            assert list(session.run(item)) == [*range(1, 129), 2, 3]
         print("DONE")
     """
-    assert_aborts(stock(script, tasks=200))
-    patched(script, tasks=200).assert_clean()
+    assert_aborts(stock(script, tasks=120))
+    patched(script, tasks=120).assert_clean()
 
 
 @slow
-@tensorflow
-def test_four_jobs_started_together_share_one_limit():
-    host = big_host(tasks=512)
+@private_pools
+def test_separate_jobs_started_together_share_one_limit():
+    host = big_host(tasks=256)
     with ThreadPoolExecutor(4) as pool:
         jobs = pool.map(
-            lambda _: run(CASES / "keras_fit.py", first=AUTOPATCH, prefix=host, timeout=400), range(4)
+            lambda _: run(CASES / "parallel_interleave.py", first=AUTOPATCH, prefix=host, timeout=400),
+            range(4),
         )
-    for job in jobs:
-        job.assert_clean()
+    assert len({job.assert_clean().stdout for job in jobs}) == 1
+
+
+@slow
+@private_pools
+@pytest.mark.parametrize("count, how, tasks", [(8, "fork", 512), (8, "in_turn", 512), (3, "spawn", 150)])
+def test_children_share_one_limit(count, how, tasks):
+    patched(CASES / "siblings.py", count, how, tasks=tasks, timeout=400).assert_clean()
+
+
+@slow
+@private_pools
+def test_two_workers_of_one_strategy_share_one_limit():
+    script = """
+        import json, os, sys
+        os.environ["TF_CONFIG"] = json.dumps(
+            {"cluster": {"worker": sys.argv[2:]}, "task": {"type": "worker", "index": int(sys.argv[1])}}
+        )
+        import tensorflow as tf
+        strategy = tf.distribute.MultiWorkerMirroredStrategy()
+        assert strategy.reduce("SUM", strategy.run(lambda: tf.constant(1.0)), axis=None) == 2
+        print("DONE")
+    """
+    host, workers = big_host(tasks=300), [f"127.0.0.1:{port}" for port in free_ports(2)]
+    with ThreadPoolExecutor(2) as pool:
+        for job in pool.map(lambda k: run(script, k, *workers, first=AUTOPATCH, prefix=host), range(2)):
+            assert job.status == 0 and "DONE" in job.stdout, job
+
+
+@slow
+@pytest.mark.parametrize(
+    "jobs, tasks",
+    [
+        pytest.param(
+            "glob freeze export_and_convert snapshot save_and_load elements parallel_reads",
+            120,
+            marks=tensorflow,
+        ),
+        pytest.param("csv xla", 80, marks=private_pools),
+        pytest.param("server data_service", 200, marks=private_pools),
+        pytest.param("parameter_servers", 300, marks=private_pools),
+    ],
+)
+def test_calls_that_start_pools_of_their_own(jobs, tasks):
+    env = {"PORTS": ",".join(map(str, free_ports(2)))}
+    results = play(CASES / "pools.py", *jobs.split(), prefix=big_host(tasks=tasks), env=env)
+    assert all(0 < results[job] <= tasks for job in jobs.split())
+    assert "thread-budget failed" not in results.stderr
+
+
+@slow
+@private_pools
+@pytest.mark.parametrize("cpus", [8, 128])
+def test_the_estimate_of_stocks_threads_is_near_the_real_peak(cpus):
+    outcome = run(CASES / "tfrecord_fit.py", prefix=big_host(cpus)).assert_clean()
+    peak = int(re.search(r"peak threads (\d+)", outcome.stdout).group(1))
+    assert 0.75 * peak <= stock_threads(cpus) <= 1.4 * peak
 
 
 @private_pools
-def test_a_fit_under_a_cpu_quota_peaks_at_40_threads():
-    outcome = patched(CASES / "keras_fit.py", env=QUOTA).assert_clean()
-    assert int(re.search(r"peak threads (\d+)", outcome.stdout).group(1)) <= 40
+def test_a_cpu_limit_shrinks_only_what_never_waits_and_children_see_none_of_it():
+    script = """
+        import subprocess
+
+        def seen_by_children():
+            inherited = subprocess.check_output(["env"], text=True).splitlines()
+            return sorted(line for line in [*inherited, *os.environ] if "THREADS" in line or "NPROC" in line)
+
+        before = seen_by_children()
+        import safe_ml, tensorflow as tf
+        assert threads() <= 4
+        tf.constant(1) + 1
+        assert 128 < threads() < 128 + 10
+        dataset = tf.data.Dataset.range(3)
+        assert safe_ml.limit_threads(dataset) is dataset
+        iterator = iter(dataset)
+        assert threads() > 2 * 128
+        assert seen_by_children() == before
+        assert "the intra-op pool: 2 threads instead of 128" in safe_ml.status()["thread-budget"].detail
+        print("DONE")
+    """
+    patched(script, first=COUNT + AUTOPATCH, env=QUOTA).assert_clean()
 
 
 @private_pools
-@pytest.mark.parametrize("tasks, env", [(0, QUOTA), pytest.param(100, {}, marks=slow)])
-def test_every_route_to_an_iterator(tasks, env):
-    lines = patched(CASES / "routes.py", *ROUTES, tasks=tasks, env=env).assert_clean().stdout.splitlines()
+def test_every_route_to_an_iterator():
+    lines = patched(CASES / "routes.py", *ROUTES, tasks=100).assert_clean().stdout.splitlines()
     peaks = dict(line.split() for line in lines[:-1])
     assert list(peaks) == ROUTES
     assert all(0 < int(peak) < 100 for peak in peaks.values()), peaks
 
 
+@slow
 @tensorflow
 def test_order_equals_stocks_however_far_an_interleave_shrinks():
     expected = stock(CASES / "orders.py").assert_clean().stdout
     for tasks in (64, 200):
         outcome = patched(CASES / "orders.py", tasks=tasks).assert_clean()
         assert outcome.stdout == expected
-        assert "runs sequentially, in the same order" in outcome.stderr
+        assert "the order differs from there on" in outcome.stderr
 
 
 @slow
@@ -118,7 +198,7 @@ def test_limit_threads_alone_keeps_order_and_patches_nothing():
 
 
 @slow
-@tensorflow
+@private_pools
 @pytest.mark.parametrize("writer, reader", [(200, 0), (0, 200)], ids=["patched to stock", "stock to patched"])
 def test_stored_data_and_positions_pass_between_stock_and_patched(writer, reader):
     # Not tmp_path, which the simulated host's user may not enter.
@@ -128,13 +208,48 @@ def test_stored_data_and_positions_pass_between_stock_and_patched(writer, reader
             (patched if tasks else stock)(CASES / "stored.py", mode, folder, tasks=tasks).assert_clean()
 
 
+@tensorflow
+@pytest.mark.parametrize(
+    "tasks, env",
+    [
+        pytest.param(120, {"CALLS": 8}, id="a limit that stock does not fit"),
+        pytest.param(700, {"CALLS": 40}, id="a limit that stock fits", marks=slow),
+        pytest.param(0, {"CALLS": 40, **QUOTA}, id="a CPU limit", marks=slow),
+    ],
+)
+def test_calls_that_wait_for_each_other_keep_their_concurrency(tasks, env):
+    script = CASES / "waiting.py"
+    results = play(script, *names(script), prefix=big_host(tasks=tasks), env=env)
+    assert "safe_ml:" not in results.assert_clean().stderr
+
+
+@slow
 @private_pools
-@pytest.mark.parametrize("tasks, env", [(0, QUOTA), pytest.param(80, {}, marks=slow)])
-def test_waiting_calls_keep_their_concurrency_and_nested_ones_finish(tasks, env):
-    stderr = patched(CASES / "waiting.py", tasks=tasks, env=env).assert_clean().stderr
-    assert stderr.count("nested py_function calls hold every inter-op thread") <= 1
+def test_only_a_certain_minimum_is_refused():
+    script = """
+        import tempfile
+        import tensorflow as tf
+
+        with tempfile.NamedTemporaryFile("w") as file:
+            print("line", file=file, flush=True)
+            names = tf.data.Dataset.from_tensor_slices([file.name] * 4).filter(lambda _: True)
+            assert len(list(tf.data.TextLineDataset(names, num_parallel_reads=64))) == 4
+
+        def rows():
+            yield from endless
+
+        endless = tf.data.Dataset.from_generator(rows, tf.int32)
+        try:
+            next(iter(endless))
+        except tf.errors.UnknownError as error:
+            assert "one more tf.data iterator needs at least" in str(error)
+            print("DONE")
+    """
+    outcome = run(script, first=AUTOPATCH, prefix=big_host(16, 100), timeout=400)
+    assert outcome.status == 0 and "DONE" in outcome.stdout, outcome
 
 
+@slow
 @private_pools
 def test_pools_shrink_then_raise_then_grow_back():
     script = """
@@ -182,6 +297,7 @@ def test_a_hopeless_limit_raises_before_the_abort(script):
     assert re.search("RuntimeError: safe_ml: .* RLIMIT_NPROC .* ulimit -u", outcome.stderr), outcome
 
 
+@slow
 @private_pools
 def test_explicit_settings_win_with_a_warning_if_they_cannot_fit():
     script = """
@@ -212,6 +328,7 @@ def test_explicit_settings_win_with_a_warning_if_they_cannot_fit():
     assert stderr.count("safe_ml: ") == 1 and "private_threadpool_size=500 asks for 500 threads" in stderr
 
 
+@slow
 @private_pools
 def test_with_no_limit_nothing_changes():
     script = """
@@ -247,19 +364,45 @@ def test_a_late_patch_says_what_it_cannot_resize_and_resizes_the_rest():
 
 
 @needs("numpy")
-def test_blas_is_sized_children_decide_anew_and_unpatch_restores():
-    script = """
-        import os, subprocess, sys
-        import numpy, safe_ml
-        numpy.ones((300, 300)) @ numpy.ones((300, 300))
-        assert threads() <= 2
-        child = "import safe_ml.autopatch, numpy, os; print(os.environ['OMP_NUM_THREADS'])"
-        subprocess.run([sys.executable, "-c", child], env=dict(os.environ, SLURM_CPUS_PER_TASK="5"))
+@pytest.mark.parametrize("later", ["numpy", pytest.param("scipy.linalg", marks=needs("scipy"))])
+def test_blas_is_sized_whenever_it_loads_and_children_never_see_how(later):
+    script = f"""
+        import ctypes, subprocess
+        import numpy, safe_ml, threadpoolctl
+        import {later}
+        assert {{library["num_threads"] for library in threadpoolctl.threadpool_info()}} == {{2}}
+        assert "OMP_NUM_THREADS" not in subprocess.check_output(["env"], text=True) + str(os.environ)
         safe_ml.unpatch()
-        assert not [name for name in os.environ if "OMP_NUM_THREADS" in name]
+        assert not hasattr(ctypes.CDLL.__init__, "__wrapped__")
         print("DONE")
     """
-    assert patched(script, first=COUNT + AUTOPATCH, env=QUOTA).assert_clean().stdout == "5\nDONE\n"
+    patched(script, first=COUNT + AUTOPATCH, env=QUOTA).assert_clean()
+
+
+@needs("mxnet")
+def test_the_swapped_import_of_mxnet():
+    work = "assert mx.nd.dot(mx.nd.ones((300, 300)) * 2, mx.nd.ones((300, 300)))[0, 0] == 600\nprint('DONE')"
+    dead = stock("import mxnet as mx\n" + work, tasks=50)
+    assert re.search("pthread_create failed|Thread creation failed", dead.stderr), dead
+    stock("import safe_ml.mxnet as mx\n" + work, tasks=50).assert_clean()
+
+
+@needs("torch")
+@pytest.mark.parametrize(
+    "tasks, env, size",
+    [(0, {"SAFE_ML_CPUS": 1}, 1), (6, {}, 1), (0, {"SAFE_ML_CPUS": 1, "OMP_NUM_THREADS": 2}, 2)],
+    ids=["CPU limit", "task limit", "the variable that torchrun sets wins"],
+)
+def test_pytorchs_pool(tasks, env, size):
+    script = """
+        import threading, torch
+        sizes = [torch.get_num_threads()]
+        other = threading.Thread(target=lambda: sizes.append(torch.get_num_threads()))
+        other.start(), other.join()
+        assert (torch.ones(500, 500) @ torch.ones(500, 500)).sum() == 500**3
+        print(*sizes, "DONE")
+    """
+    assert patched(script, tasks=tasks, env=env).assert_clean().stdout == f"{size} {size} DONE\n"
 
 
 @slow

@@ -1,4 +1,4 @@
-"""XLA sizes several pools from the visible CPUs. Run with: constrain 128 200."""
+"""XLA sizes several pools from the visible CPUs."""
 
 import jax
 import jax.numpy as jnp

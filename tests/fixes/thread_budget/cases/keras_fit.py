@@ -1,4 +1,4 @@
-"""An ordinary Keras fit on tf.data. Run with: constrain 128 400. Prints its peak thread count."""
+"""An ordinary Keras fit on tf.data. It prints its peak thread count."""
 
 import os
 import threading
@@ -24,8 +24,8 @@ x = np.random.RandomState(0).rand(256, 512).astype("float32")
 
 def batches():
     data = tf.data.Dataset.from_tensor_slices((x, x))
-    noisy = data.map(lambda a, b: (a + 0.1, b), num_parallel_calls=tf.data.AUTOTUNE)
-    return noisy.batch(16).prefetch(tf.data.AUTOTUNE)
+    noisy = data.map(lambda a, b: (a + 0.1, b), num_parallel_calls=tf.data.experimental.AUTOTUNE)
+    return noisy.batch(16).prefetch(tf.data.experimental.AUTOTUNE)
 
 
 model = tf.keras.Sequential(

@@ -1,4 +1,4 @@
-"""One live iterator per task, as in meta-learning. Run with: constrain 128 400."""
+"""One live iterator per task, as in meta-learning."""
 
 import tensorflow as tf
 

@@ -1,8 +1,4 @@
-"""Parallel interleave starts threads of its own, outside the private pool. Run with: constrain 128 200.
-
-Its default cycle_length follows the CPU count, and so does the order of its elements. The digest
-printed here must equal the one that stock TensorFlow prints under: constrain 128 0.
-"""
+"""Two parallel interleaves, which start threads of their own outside the private pool."""
 
 import zlib
 
@@ -11,7 +7,7 @@ import tensorflow as tf
 
 def shards():
     return tf.data.Dataset.range(200).interleave(
-        lambda k: tf.data.Dataset.range(10 * k, 10 * k + 5), num_parallel_calls=tf.data.AUTOTUNE
+        lambda k: tf.data.Dataset.range(10 * k, 10 * k + 5), num_parallel_calls=tf.data.experimental.AUTOTUNE
     )
 
 

@@ -1,5 +1,6 @@
 """Stores a dataset and an iterator's position, or checks them. argv: write | read, a folder."""
 
+import os
 import sys
 
 import tensorflow as tf
@@ -10,6 +11,7 @@ data = (
     .interleave(lambda k: tf.data.Dataset.range(10 * k, 10 * k + 5), num_parallel_calls=-1)
     .map(lambda x: x + 1, num_parallel_calls=-1)
 )
+os.umask(0)
 everything = [int(x) for x in data]
 iterator = iter(data)
 plain = iter(tf.data.Dataset.range(20).batch(2).prefetch(2))
@@ -26,4 +28,6 @@ else:
     assert [int(x) for x in iterator] == everything[300:]
     assert list(next(plain).numpy()) == [2, 3]
     assert [int(x) for x in tf.data.experimental.load(folder + "/data", data.element_spec)] == everything
+assert [int(x) for x in data.snapshot(folder + "/snapshot")] == everything
+assert len(os.listdir(folder + "/snapshot")) == 1, "it was stored under another fingerprint"
 print("DONE")
