@@ -1,11 +1,12 @@
 import os
+import re
 import sys
 from pathlib import Path
 
 import pytest
 
 from tests import scenarios
-from tests.helpers import AUTOPATCH, needs, run
+from tests.helpers import AUTOPATCH, ROOT, needs, record_proof, run
 from tests.recipes.manual import recipe, require
 from tools.big_host import big_host
 from tools.ray_sandbox import can_isolate, ray_sandbox
@@ -13,6 +14,8 @@ from tools.ray_sandbox import can_isolate, ray_sandbox
 pytestmark = [pytest.mark.slow, needs("ray"), needs("tensorflow")]
 
 DRIVERS = Path(__file__).with_name("cases") / "drivers.py"
+TRAINING = DRIVERS.with_name("training.py")
+NO_THREAD = r"pthread_create\(\) failed|Resource temporarily unavailable|can.t start new thread"
 CLUSTER = [sys.executable, "-m", "tools.ray_cluster"]
 
 
@@ -55,3 +58,22 @@ LOCAL = """
 
 def test_ray_init_with_no_limit_leaves_a_worker_its_pools():
     run(LOCAL, first=AUTOPATCH, prefix=ray_sandbox(big_host(128)), timeout=400).assert_clean()
+
+
+# Two idle nodes take about half of this at 128 CPUs, and a stock TensorFlow worker needs over 400.
+TASKS = 1600
+
+
+@pytest.mark.parametrize("workload", ["actors", "trainer"])
+def test_tensorflow_on_two_nodes_under_a_task_limit(workload):
+    def train(first):
+        prefix = [*ray_sandbox(big_host(128, TASKS)), *CLUSTER, "two-nodes"]
+        return run(TRAINING, workload, first=first, prefix=prefix, env={"PYTHONPATH": ROOT}, timeout=600)
+
+    # The driver has every other fix, which shows that this one is what reaches the workers.
+    stock = train("import safe_ml; safe_ml.patch(exclude='ray-workers')")
+    assert "DONE" not in stock.stdout and re.search(NO_THREAD, stock.stdout + stock.stderr), stock
+    patched = train(AUTOPATCH)
+    assert patched.status == 0 and "DONE" in patched.stdout, patched
+    assert not re.search(NO_THREAD, patched.stdout + patched.stderr), patched
+    record_proof("ray-workers")
