@@ -8,7 +8,9 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, NamedTuple
 
-from torch.multiprocessing.reductions import SharedCache, StorageWeakRef
+from torch.multiprocessing.reductions import SharedCache
+
+from safe_ml._fixes.torch_loader.storages import WeakStorage
 
 if TYPE_CHECKING:
     from safe_ml._fixes.torch_loader.pickling import Source
@@ -59,7 +61,7 @@ class ExtentChooser:
 
         repeated = self._seen.get(storage._cdata) is not None
         if not repeated:
-            self._seen[storage._cdata] = StorageWeakRef(storage)
+            self._seen[storage._cdata] = WeakStorage(storage)
         if source.opaque or size <= 2 * viewed or (not repeated and size - viewed <= _ONCE_SPARE):
             chosen, shifts = whole(size), [0] * len(extents)
         else:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import functools
 import multiprocessing.connection
@@ -105,6 +106,12 @@ def _disown_workers() -> None:
 
 
 forks.in_forked_child(_disown_workers)
+
+
+@atexit.register
+def _empty_cache_of_shared_storages() -> None:
+    """Our references keep PyTorch's modules until late at exit, when 1.12 prints an error for each entry."""
+    getattr(sys.modules.get("torch.multiprocessing.reductions"), "shared_cache", {}).clear()
 
 
 def check_support() -> None:

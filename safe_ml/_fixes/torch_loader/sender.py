@@ -13,13 +13,12 @@ from typing import Any, Callable
 
 import torch
 from torch._utils import ExceptionWrapper
-from torch.multiprocessing.reductions import StorageWeakRef
 
 from safe_ml._fixes.torch_loader import queues, receiver, socket_folders
 from safe_ml._fixes.torch_loader.blocks import BlockPool, Lease
 from safe_ml._fixes.torch_loader.extents import ALIGNMENT, ExtentChooser, Extents, whole
 from safe_ml._fixes.torch_loader.pickling import PickledBatch, Source
-from safe_ml._fixes.torch_loader.storages import Storage, storage_at
+from safe_ml._fixes.torch_loader.storages import Storage, WeakStorage, storage_at
 from safe_ml._workers.memory import address_of
 
 # A smaller storage is cheap to copy, and so shares a block with the batch's other small ones.
@@ -82,7 +81,7 @@ class _Part:
         self.address: int = source.storage.data_ptr()
         in_place = lease and extents == whole(source.size) and lease.block.address == self.address
         self._lease = lease if in_place else None
-        self.storage = StorageWeakRef(source.storage) if in_place else source.storage
+        self.storage: Any = WeakStorage(source.storage) if in_place else source.storage
         self.in_place = bool(in_place)
 
     def unseen_block(self) -> Lease | None:

@@ -8,7 +8,6 @@ import sys
 from typing import Any
 
 import torch
-from torch.multiprocessing.reductions import StorageWeakRef
 
 from safe_ml._workers import memory
 
@@ -20,6 +19,27 @@ storage_of: Any = getattr(torch.Tensor, "untyped_storage", None) or torch.Tensor
 _MOVED_CHECKED_PER_STORAGE = 4
 
 
+class WeakStorage:
+    """Tells whether anything, in Python or C++, still uses a storage.
+
+    PyTorch's own ``StorageWeakRef`` prints an error if it is collected late at exit, on 1.12.
+    """
+
+    _expired, _free = staticmethod(Storage._expired), staticmethod(Storage._free_weak_ref)
+    _pointer = None
+
+    def __init__(self, storage: Any) -> None:
+        self._pointer = storage._weak_ref()
+
+    def expired(self) -> bool:
+        return self._pointer is None or bool(self._expired(self._pointer))
+
+    def __del__(self) -> None:
+        pointer, self._pointer = self._pointer, None
+        if pointer is not None:
+            self._free(pointer)
+
+
 class Buffer(ctypes.c_char * (sys.maxsize // 2)):  # type: ignore[misc]
     """What ``torch.frombuffer`` keeps alive. The nominal length saves making a type for each size.
 
@@ -29,8 +49,8 @@ class Buffer(ctypes.c_char * (sys.maxsize // 2)):  # type: ignore[misc]
     """
 
     owner: object
-    storage: Any = None
-    moved: collections.deque[tuple[Any, object]] = collections.deque()  # noqa: RUF012
+    storage: WeakStorage | None = None
+    moved: collections.deque[tuple[WeakStorage, object]] = collections.deque()  # noqa: RUF012
 
     def __del__(self) -> None:
         if self.storage is not None and not self.storage.expired():
@@ -44,7 +64,7 @@ def storage_at(address: int, size: int, owner: object) -> Any:
     buffer = Buffer.from_address(address)
     buffer.owner = owner
     storage = storage_of(torch.frombuffer(buffer, dtype=torch.uint8, count=size))
-    buffer.storage = StorageWeakRef(storage)
+    buffer.storage = WeakStorage(storage)
     return storage
 
 
