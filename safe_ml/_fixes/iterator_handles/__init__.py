@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from safe_ml._core.fix import After, Fix, Symptom
+from safe_ml._core.fix import After, Fix, Risk, Symptom
 
 if TYPE_CHECKING:
     from safe_ml._core.fix import Versions
 
 
-def _risk(versions: Versions) -> str | None:
+def _risk(versions: Versions) -> Risk | None:
     if "tensorflow" in versions:
-        return "a MonitoredTrainingSession that recovers invalidates the iterator handles fetched before"
+        return Risk("iterator handles die when a monitored session recovers")
     return None
 
 
@@ -27,10 +27,12 @@ FIX = Fix(
                 "_MonitoredSession._CoordinatedSessionCreator",
                 "_MonitoredSession._close_internal",
                 "tensorflow.python.client.session:_FetchHandler",
+                "tensorflow.core.framework.resource_handle_pb2:ResourceHandleProto",
                 "tensorflow.python.client.session:BaseSession._do_run",
                 "tensorflow.python.client.session:BaseSession._make_callable_from_options",
                 "tensorflow.python.framework.dtypes:np_resource",
                 "tensorflow.python.framework.ops:Operation._control_outputs",
+                "tensorflow.python.framework.ops:Operation._get_control_flow_context",
             ],
         )
     ],
@@ -41,8 +43,12 @@ FIX = Fix(
     symptoms=[
         Symptom(
             "`NotFoundError: Resource localhost/_0_IteratorV2/...IteratorResourceE does not exist`",
-            r"Resource \S*IteratorResource\S* does not exist",
-        )
+            r"Resource \S{0,200}IteratorResource\S{0,20} does not exist",
+        ),
+        Symptom(
+            "`NotFoundError: ... Could not find resource: localhost/_0_IteratorV2`",
+            r"Could not find resource: localhost/_\d{1,20}_(OneShot)?Iterator",
+        ),
     ],
     risk=_risk,
 )

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import sys
 import traceback
+from importlib import import_module
 from typing import Any
 
 import tensorflow as tf
 
-from safe_ml._fixes.iterator_handles import monitored
+from safe_ml._core import imports
+from safe_ml._fixes.iterator_handles import FIX, monitored
 from safe_ml._fixes.iterator_handles.server import unique_name
 
 
@@ -34,7 +36,8 @@ class IteratorRecoveryHook(tf.compat.v1.train.SessionRunHook):  # type: ignore[m
 
     An iterator that did not survive is initialised again as it last was, and its old handle is
     translated wherever it is fed. The hook names nothing: `shared_iterator` keeps the position.
-    It may stand anywhere among the hooks, and may serve several monitored sessions.
+    It may stand anywhere among the hooks, and may serve several monitored sessions. A handle from one
+    of them works in a later one on the same graph.
     """
 
     def begin(self) -> None:
@@ -42,7 +45,11 @@ class IteratorRecoveryHook(tf.compat.v1.train.SessionRunHook):  # type: ignore[m
         # fetched or fed a handle, and is never told of a close that an exception causes.
         for frame, _ in traceback.walk_stack(sys._getframe(1)):
             caller = frame.f_locals.get("self") if frame.f_code.co_name == "__init__" else None
-            if hasattr(type(caller), monitored.CREATOR):
-                monitored.protect(caller)
+            if isinstance(
+                caller, (tf.compat.v1.train.MonitoredSession, tf.compat.v1.train.SingularMonitoredSession)
+            ):
+                with FIX.report.bookkeeping():
+                    imports.check_names(import_module(FIX.hooks[0].module), FIX.hooks[0].needs)
+                    monitored.protect(caller, names_iterators=False)
                 return
         raise RuntimeError("safe_ml.IteratorRecoveryHook works only among the hooks of a monitored session")

@@ -16,7 +16,7 @@ _LONGEST_HANDLE = 4096
 
 
 class Key:
-    """Passes for a tensor, which is TensorFlow 1's key, and for a reference, which is TensorFlow 2's."""
+    """A feed key that serves both TensorFlow 1, which expects a tensor, and 2, which expects a reference."""
 
     def __init__(self, tensor: Any) -> None:
         self._tensor = tensor
@@ -41,6 +41,10 @@ def into(ops: Container[Any], feeds: Feeds) -> Feeds:
 def snapshot(feeds: Feeds) -> Feeds:
     """Keep the values as they are now: the arrays are the user's, who may reuse them."""
     return {key: value.copy() if value.nbytes <= _LARGEST_COPY else value for key, value in feeds.items()}
+
+
+def were_all_copied(feeds: Feeds) -> bool:
+    return all(value.nbytes <= _LARGEST_COPY for value in feeds.values())
 
 
 def handles_in(feeds: Feeds, known: Container[bytes]) -> list[bytes]:

@@ -68,7 +68,7 @@ def consumers(ops: Iterable[Any], use: Use) -> list[Any]:
 def find_iterators(graph: Any) -> Iterator[Any]:
     """The iterator ops that `shared_iterator` made, or whose handles this graph could be fed."""
     ops = [op for op in graph.get_operations() if op.type in _ITERATORS or op.type in _FEEDABLES]
-    iterators = [op for op in ops if op.type in _ITERATORS and op._control_flow_context is None]
+    iterators = [op for op in ops if op.type in _ITERATORS and op._get_control_flow_context() is None]
     if not iterators:
         return
     nodes = [op.node_def for op in ops]
@@ -82,7 +82,7 @@ def find_iterators(graph: Any) -> Iterator[Any]:
 
 
 def find_uses(ops: list[Any]) -> Iterator[tuple[Use, Any, set[Any]]]:
-    """Each use of an iterator: its kind, the op to replay if any, and the ops that bring it about."""
+    """Each use of an iterator: its kind, the op to replay if any, and the ops whose running causes it."""
     for use in (Use.START, Use.RESTORE):
         for op in consumers(ops, use):
             yield use, op, _descendants([op])

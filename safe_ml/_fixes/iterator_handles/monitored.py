@@ -16,7 +16,7 @@ from safe_ml._fixes.iterator_handles import FIX
 if TYPE_CHECKING:
     from safe_ml._fixes.iterator_handles.recovery import Recovery
 
-CREATOR = "_CoordinatedSessionCreator"
+_CREATOR = "_CoordinatedSessionCreator"
 
 # Its `recovery` is the one for which this thread is creating a session.
 _creating = threading.local()
@@ -35,10 +35,10 @@ class _WatchedCreator:
         _creating.recovery = self._recovery
         session = None
         patches = Patches()
-        saver = getattr(getattr(self._creator, "_scaffold", None), "saver", None)
-        if saver is not None and self._recovery.has_begun:
-            # The hook's only chance to meet the session before a checkpoint is restored into it.
-            patches.set(saver, "restore", functools.partial(_offer_and_restore, saver.restore))
+        with FIX.report.bookkeeping():
+            scaffold = getattr(self._creator, "_scaffold", None)
+            if scaffold is not None and self._recovery.may_meet_old_handles:
+                _watch_restores(scaffold, patches)
         try:
             session = self._creator.create_session()
         finally:
@@ -49,19 +49,19 @@ class _WatchedCreator:
         return session
 
 
-def protect(monitored: Any) -> None:
+def protect(monitored: Any, *, names_iterators: bool) -> None:
     """Prepare a monitored session that has yet to create its first plain session."""
     from safe_ml._fixes.iterator_handles.recovery import Recovery
 
-    if CREATOR in vars(monitored):
+    if _CREATOR in vars(monitored):
         return
-    recovery = Recovery()
+    recovery = Recovery(names_iterators)
     kind = type(monitored)
     # A cycle would keep an abandoned session open until the next garbage collection.
     this = weakref.ref(monitored)
 
     def make_creator(session_creator: Any, *args: Any, **kwargs: Any) -> Any:
-        return getattr(kind, CREATOR)(_WatchedCreator(session_creator, recovery), *args, **kwargs)
+        return getattr(kind, _CREATOR)(_WatchedCreator(session_creator, recovery), *args, **kwargs)
 
     def close(*args: Any, **kwargs: Any) -> None:
         try:
@@ -70,13 +70,13 @@ def protect(monitored: Any) -> None:
             with FIX.report.bookkeeping():
                 recovery.release()
 
-    setattr(monitored, CREATOR, make_creator)
+    setattr(monitored, _CREATOR, make_creator)
     monitored._close_internal = close
 
 
 def protect_and_construct(construct: Callable[..., None], monitored: Any, *args: Any, **kwargs: Any) -> None:
     with FIX.report.bookkeeping():
-        protect(monitored)
+        protect(monitored, names_iterators=True)
     construct(monitored, *args, **kwargs)
 
 
@@ -84,6 +84,28 @@ def construct_and_offer(construct: Callable[..., None], session: Any, *args: Any
     """Catch a plain session before its creator restores a checkpoint or runs initialisers in it."""
     construct(session, *args, **kwargs)
     _offer(session)
+
+
+def _watch_restores(scaffold: Any, patches: Patches) -> None:
+    """This is the hook's only chance to meet a session before a checkpoint is restored into it."""
+    finalize = scaffold.finalize
+
+    def watch_saver() -> None:
+        if scaffold.saver is not None:
+            patches.set(
+                scaffold.saver, "restore", functools.partial(_offer_and_restore, scaffold.saver.restore)
+            )
+
+    def finalize_and_watch() -> Any:
+        result = finalize()
+        with FIX.report.bookkeeping():
+            watch_saver()
+        return result
+
+    if scaffold.saver is None:  # It makes its default saver when it is finalised.
+        patches.set(scaffold, "finalize", finalize_and_watch)
+    else:
+        watch_saver()
 
 
 def _offer_and_restore(restore: Callable[..., Any], sess: Any, *args: Any, **kwargs: Any) -> Any:

@@ -2,7 +2,8 @@
 
 `monitored` gives each monitored session a `Recovery`, which outlives the plain sessions beneath it.
 `session_wrappers` sends every run of those through a `SessionRepairer`, which reads the graph with
-`graph_analysis` and reaches the iterators' tasks through `server`.
+`graph_analysis` and reaches the iterators' tasks through `server`. A `GraphMemory` on the graph
+passes handles and initialisers on to later monitored sessions.
 
 The user's graph is never edited. A name written into it would also bind plain sessions and every
 copy of an exported graph, and an added op would shift the seeds of later random ops. Instead a named

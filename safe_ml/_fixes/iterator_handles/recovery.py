@@ -12,11 +12,12 @@ from tensorflow.python.client.session import BaseSession
 from safe_ml._fixes.iterator_handles import FIX, session_wrappers
 from safe_ml._fixes.iterator_handles.repair import SessionRepairer
 from safe_ml._fixes.iterator_handles.server import Server
-from safe_ml._fixes.iterator_handles.state import IteratorTable
+from safe_ml._fixes.iterator_handles.state import GraphMemory, IteratorTable
 
 
 class Recovery:
-    def __init__(self) -> None:
+    def __init__(self, names_iterators: bool) -> None:
+        self._names_iterators = names_iterators
         self._table: IteratorTable | None = None
         self._release: Any = None
         # The session that is being created, and its repairer if it needs one.
@@ -24,11 +25,11 @@ class Recovery:
         self._repairer: SessionRepairer | None = None
 
     @property
-    def has_begun(self) -> bool:
-        return self._table is not None
+    def may_meet_old_handles(self) -> bool:
+        return self._table is not None or bool(GraphMemory.of(tf.compat.v1.get_default_graph()).handles)
 
     def offer(self, session: Any) -> None:
-        """Watch a session that has yet to run anything, unless it is a plain one of the user's."""
+        """Watch a session that has yet to run anything, unless the user opened it for themselves."""
         graph = self._table.graph if self._table else tf.compat.v1.get_default_graph()
         # A worker closes each session that it finds unready, and opens another. A session that is
         # opened while ours is still open is the user's own, made in init_fn for example.
@@ -51,7 +52,7 @@ class Recovery:
     def _watch(self, session: Any, saw_every_run: bool) -> None:
         if self._table is None or self._table.graph is not session.graph:
             self.release()
-            self._table = IteratorTable(session.graph, saw_every_run)
+            self._table = IteratorTable(session.graph, may_name=self._names_iterators and saw_every_run)
         self._session = session
         if not self._table.uses():
             return
@@ -75,4 +76,4 @@ def _release(table: IteratorTable, server: Server, owner: int) -> None:
         if failure:
             FIX.report.recovered(f"{iterator} could not be released on its server: {failure}")
     for iterator in table.iterators.values():
-        iterator.history.clear()
+        iterator.forget_large_feeds()

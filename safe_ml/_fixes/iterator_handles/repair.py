@@ -26,6 +26,22 @@ def _readers(plan: Plan) -> list[IteratorState]:
     return [iterator for iterator, uses in plan.items() if Use.READ in uses or Use.FED in uses]
 
 
+class _OwnWork:
+    """A ``with`` block that gives up on an error in our code. TensorFlow's errors reach the user."""
+
+    def __init__(self, table: IteratorTable) -> None:
+        self._table = table
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, _: object) -> bool:
+        if isinstance(error, Exception) and not isinstance(error, tf.errors.OpError):
+            self._table.give_up(error)
+            return True
+        return False
+
+
 class SessionRepairer:
     """`saw_every_run` is false if the session had already run something when it was wrapped."""
 
@@ -36,12 +52,17 @@ class SessionRepairer:
         self._server = Server(session)
         self._saw_every_run = saw_every_run
         self._is_recreated = bool(table.by_handle)
+        self._may_be_fed_old_handles = self._is_recreated
+        self._own_work = _OwnWork(table)
+        # Handles from other monitored sessions that need no translation, because the server still has them.
+        self._alive_elsewhere: set[bytes] = set()
+        # The iterators whose handles in this session are known, and those that outlived the last session.
         self._located: set[IteratorState] = set()
         self._survivors: set[IteratorState] = set()
         # The user took these handles anew, and so knows about the new session.
         self._refetched: set[IteratorState] = set()
         self._restarts = 0
-        # Runs that need no more attention, by their ops and fed handles, and the twins that they take.
+        # The twins to feed for each run that needs nothing else, keyed by its ops and fed handles.
         self._settled_runs: dict[tuple[Any, ...], Feeds] = {}
 
     def concerns(self, ops: list[Any]) -> bool:
@@ -51,30 +72,93 @@ class SessionRepairer:
         """Do the run that `execute` performs, which fetches `ops`."""
         table = self._table
         while True:
-            restarts = self._restarts
-            # Until the first recovery no handle can be outdated, so none is looked for.
-            run_key = (*ops, *(feeding.handles_in(feeds, table.by_handle) if self._is_recreated else ()))
-            twins = self._settled_runs.get(run_key)
-            plan = None
-            if twins is None:
-                plan = self._plan(ops, feeds)
-                twins = self._prepare(plan)
+            restarts, ready, plan = self._restarts, None, None
+            if not table.given_up:
+                with self._own_work:
+                    run_key = self._key_of(ops, feeds)
+                    twins = self._settled_runs.get(run_key)
+                    if twins is None:
+                        plan = self._plan(ops, feeds)
+                        twins = self._prepare(plan)
+                    ready = feeding.redirect(feeds, table.new_handles, twins)
+            if ready is None:
+                return execute(self._with_every_twin(feeds))
             try:
-                results = execute(feeding.redirect(feeds, table.new_handles, twins))
+                results = execute(ready)
             except cancellation.SIGNS as error:
-                self._on_end_or_cancel(error, ops, feeds)
+                with self._own_work:
+                    self._on_end_or_cancel(error, ops, feeds)
                 # It may be another thread that has found the iterator cancelled.
                 if self._restarts == restarts:
                     raise
+            except tf.errors.FailedPreconditionError:
+                with self._own_work:
+                    self._start_before_restore(plan or {})
+                if self._restarts == restarts:
+                    raise
             except PREEMPTIONS:
-                self._note_interruption(ops, feeds)
+                with self._own_work:
+                    self._note_interruption(ops, feeds)
                 raise
             else:
-                if plan is not None:
-                    with table.lock, FIX.report.bookkeeping():
+                if plan is not None and twins is not None:
+                    with table.lock, self._own_work:
                         if not self._record(plan, feeds) and self._restarts == restarts:
                             self._settled_runs[run_key] = twins
                 return results
+
+    def _with_every_twin(self, feeds: Feeds) -> Feeds:
+        """The feeds for a run after we have given up. A twin that is in use must stay in use."""
+        with FIX.report.bookkeeping():
+            named = [each for each in self._table.iterators.values() if each.twin_name]
+            twins = {each.key: feeding.as_resource(each.handle) for each in named}
+            return feeding.redirect(feeds, self._table.new_handles, twins)
+        return feeds
+
+    def _key_of(self, ops: list[Any], feeds: Feeds) -> tuple[Any, ...]:
+        table = self._table
+        # In a graph's first session no handle can be outdated, so none is looked for.
+        if not (self._may_be_fed_old_handles or table.others_have_handles):
+            return tuple(ops)
+        self._may_be_fed_old_handles = True
+        handles = feeding.handles_in(feeds, table.memory.handles)
+        for handle in handles:
+            if handle not in table.by_handle and handle not in self._alive_elsewhere:
+                with table.lock:
+                    self._inherit(handle)
+        return (*ops, *handles)
+
+    def _inherit(self, handle: bytes) -> None:
+        """Take over a handle that another monitored session on this graph fetched."""
+        table = self._table
+        table.uses()
+        iterator = table.iterators.get(table.memory.handles[handle])
+        if iterator is None or self._works_as_it_is(handle):
+            self._alive_elsewhere.add(handle)
+            return
+        if not iterator.inherited and Use.RESTORE not in iterator.history:
+            iterator.restarted_from = BEGINNING
+            if not iterator.history:
+                iterator.history.update(table.memory.histories.get(iterator.identity, {}))
+                iterator.lost = True
+        iterator.inherited = iterator.wanted = True
+        table.add_handle(iterator, handle)
+
+    def _works_as_it_is(self, handle: bytes) -> bool:
+        try:
+            return self._server.outlives_sessions and self._server.holds(handle)
+        except tf.errors.InvalidArgumentError:  # Its device is not in this cluster.
+            return False
+
+    def _start_before_restore(self, plan: Plan) -> None:
+        """TensorFlow restores only into an initialised iterator, which a new session does not have."""
+        with self._table.lock:
+            for iterator, uses in plan.items():
+                earlier = self._table.memory.histories.get(iterator.identity, {})
+                if Use.RESTORE in uses and Use.START in earlier and not iterator.history:
+                    iterator.history[Use.START] = earlier[Use.START]
+                    self._replay(iterator, Use.START)
+                    self._restarts += 1
 
     def _plan(self, ops: list[Any], feeds: Feeds) -> Plan:
         plan: Plan = {}
@@ -101,7 +185,7 @@ class SessionRepairer:
         return twins
 
     def _record(self, plan: Plan, feeds: Feeds) -> bool:
-        """Note what a run has done, and return whether that has to be noted every time."""
+        """Note what a run has done, and return whether it started or restored an iterator."""
         moved = False
         for iterator, uses in plan.items():
             if Use.START in uses:
@@ -119,6 +203,8 @@ class SessionRepairer:
                 iterator.wanted = True
                 if Use.READ not in uses:
                     self._refetched.add(iterator)
+            if iterator.wanted and iterator.history:
+                self._table.memory.histories[iterator.identity] = iterator.history
         for iterator in _readers(plan):
             iterator.read_since_interruption = True
         return moved

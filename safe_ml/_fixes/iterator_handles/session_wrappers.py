@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import weakref
 from typing import TYPE_CHECKING, Any
@@ -9,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from tensorflow.python.client.session import _FetchHandler
 
+from safe_ml._fixes.iterator_handles import FIX
 from safe_ml._fixes.iterator_handles.feeds import Feeds, Key, tensor_of
 
 if TYPE_CHECKING:
@@ -38,8 +40,9 @@ def wrap_session(session: Any, repairer: SessionRepairer) -> None:
 
     def make_callable(fetches: Any, feed_list: Any = None, accept_options: bool = False) -> Any:
         direct = stock.make_callable(this(), fetches, feed_list, accept_options)
-        if feed_list is None and repairer.concerns(ops_of(fetches)):
-            return functools.partial(this().run, fetches, None)
+        with FIX.report.bookkeeping():
+            if feed_list is None and repairer.concerns(ops_of(fetches)):
+                return functools.partial(this().run, fetches, None)
         return direct
 
     def partial_run_setup(fetches: Any, feeds: Any = None) -> Any:
@@ -51,12 +54,20 @@ def wrap_session(session: Any, repairer: SessionRepairer) -> None:
                 stock._do_run(this(), partial, [], [], twins, None, None)
             return partial
 
-        return repairer.run(ops_of(fetches), {}, set_up)
+        ops = []
+        # Stock reports a bad fetch in its own words.
+        with contextlib.suppress(Exception):
+            ops = ops_of(fetches)
+        return repairer.run(ops, {}, set_up)
 
     # Keras runs its graph functions this way.
     def _make_callable_from_options(options: Any) -> Any:
-        session = this()
-        direct = stock._make_callable_from_options(session, options)
+        direct = stock._make_callable_from_options(this(), options)
+        with FIX.report.bookkeeping():
+            return watch_callable(this(), direct, options)
+        return direct
+
+    def watch_callable(session: Any, direct: Any, options: Any) -> Any:
         fed = [_tensor(graph, name) for name in options.feed]
         fetches = [_tensor(graph, name) for name in options.fetch]
         targets = [graph.get_operation_by_name(name.partition(":")[0]) for name in options.target]

@@ -3,19 +3,37 @@
 from __future__ import annotations
 
 import threading
-from typing import Any
+from typing import Any, Dict, Tuple
 
 from safe_ml._fixes.iterator_handles import FIX, graph_analysis
-from safe_ml._fixes.iterator_handles.feeds import Feeds, Key
+from safe_ml._fixes.iterator_handles.feeds import Feeds, Key, were_all_copied
 from safe_ml._fixes.iterator_handles.graph_analysis import Use
 
 BEGINNING = "its beginning"
+# An iterator's last initialiser and any restore since, with their feeds.
+History = Dict[Use, Tuple[Any, Feeds]]
+
+
+class GraphMemory:
+    """What the monitored sessions of one graph leave to later ones. Iterators go by their `identity`."""
+
+    def __init__(self) -> None:
+        self.handles: dict[bytes, object] = {}
+        self.histories: dict[object, History] = {}
+
+    @staticmethod
+    def of(graph: Any) -> GraphMemory:
+        if not hasattr(graph, "_safe_ml_iterators"):
+            graph._safe_ml_iterators = GraphMemory()
+        memory: GraphMemory = graph._safe_ml_iterators
+        return memory
 
 
 class IteratorState:
     """One iterator. It has several ops if the user gave them one name."""
 
-    def __init__(self, op: Any, unused_so_far: bool) -> None:
+    def __init__(self, op: Any, identity: object, unused_so_far: bool) -> None:
+        self.identity = identity
         self.op = op
         self.ops = [op]
         self.key = Key(op.outputs[0])
@@ -28,8 +46,9 @@ class IteratorState:
         self.twin_name = ""
         # An iterator whose handle the user never took is not ours to repair.
         self.wanted = self.named_by_us
-        # The last initialiser and any restore since, with their feeds.
-        self.history: dict[Use, tuple[Any, Feeds]] = {}
+        self.history: History = {}
+        # The user has fed a handle to it that another monitored session fetched.
+        self.inherited = False
         # Stays set until a replay has succeeded, through any number of sessions.
         self.lost = False
         # Where it restarted from, until the user has been told.
@@ -43,6 +62,11 @@ class IteratorState:
         self.interrupted = False
         self.restarted_from = BEGINNING
 
+    def forget_large_feeds(self) -> None:
+        """The history outlives its session, and must not keep the user's large arrays alive."""
+        if not (self.wanted and all(were_all_copied(feeds) for _, feeds in self.history.values())):
+            self.history.clear()
+
     @property
     def named_by_us(self) -> bool:
         return (self.twin_name or self.shared_name).startswith(graph_analysis.NAME_PREFIX)
@@ -55,9 +79,12 @@ class IteratorState:
 class IteratorTable:
     """The tracked iterators of one graph, found by handle or by the ops that use them."""
 
-    def __init__(self, graph: Any, saw_every_run: bool) -> None:
+    def __init__(self, graph: Any, may_name: bool) -> None:
         self.graph = graph
-        self._saw_every_run = saw_every_run
+        self.memory = GraphMemory.of(graph)
+        self._may_name = may_name
+        # Set after an error in our own code. From then on nothing is recorded or repaired.
+        self.given_up = False
         self.lock = threading.RLock()
         self.iterators: dict[object, IteratorState] = {}
         # Every handle that an iterator has ever had.
@@ -69,14 +96,31 @@ class IteratorTable:
 
     def set_handle(self, iterator: IteratorState, handle: bytes) -> None:
         iterator.handle = handle
+        self.add_handle(iterator, handle)
+
+    def add_handle(self, iterator: IteratorState, handle: bytes) -> None:
+        self.memory.handles[handle] = iterator.identity
         self.by_handle[handle] = iterator
-        self.new_handles = {old: each.handle for old, each in self.by_handle.items() if old != each.handle}
+        self.new_handles = {
+            old: each.handle for old, each in self.by_handle.items() if each.handle not in (b"", old)
+        }
+
+    @property
+    def others_have_handles(self) -> bool:
+        return len(self.memory.handles) > len(self.by_handle)
+
+    def give_up(self, error: Exception) -> None:
+        self.given_up = True
+        FIX.report.failed(error)
 
     def uses(self) -> dict[Any, list[tuple[IteratorState, Use, Any]]]:
         """For each op, what running it does to which iterator, and through which op."""
-        if self._version != self.graph.version:
-            with self.lock, FIX.report.bookkeeping():
-                self._analyse()
+        if self._version != self.graph.version and not self.given_up:
+            try:
+                with self.lock:
+                    self._analyse()
+            except Exception as error:
+                self.give_up(error)
         return self._uses
 
     def _analyse(self) -> None:
@@ -85,7 +129,7 @@ class IteratorTable:
             name = graph_analysis.shared_name(op)
             identity = (op.device, op.get_attr("container"), name) if name else op
             iterator = self.iterators.setdefault(
-                identity, IteratorState(op, self._saw_every_run and self._version < 0)
+                identity, IteratorState(op, identity, self._may_name and self._version < 0)
             )
             if op not in iterator.ops:
                 iterator.ops.append(op)

@@ -20,8 +20,32 @@ def on_stock_the_handle_dies_and_a_shared_iterator_keeps_its_position():
         same([job.read(each) for each in handles], [[0, 1, 2]] * 2)
         job.recover()
         same([job.read(each) for each in handles], [[3, 4, 5]] * 2)
-        with raises(tf.errors.NotFoundError):
+        with raises(tf.errors.NotFoundError, "IteratorResource", "does not exist"):
             job.read(doomed)
+
+
+@scenario
+def on_stock_a_handle_dies_with_its_monitored_session():
+    source, job = numbers(), Job()
+    with job.open():
+        handle = job.start(source)
+    with job.open(), raises(tf.errors.NotFoundError, "_IteratorV2", "does not exist"):
+        job.read(handle)
+
+
+@scenario
+def a_missing_private_name_keeps_the_fix_out():
+    from tensorflow.python.framework.ops import Operation
+
+    needed = Operation._get_control_flow_context
+    del Operation._get_control_flow_context
+    try:
+        with raises(RuntimeError, "has no", "_get_control_flow_context"):
+            safe_ml.patch(only=["iterator-handles"], strict=True)
+        same(BaseSession.__init__, STOCK[0])
+    finally:
+        Operation._get_control_flow_context = needed
+        safe_ml.unpatch()
 
 
 @scenario

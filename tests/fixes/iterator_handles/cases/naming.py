@@ -5,6 +5,8 @@ import random
 import tempfile
 import threading
 import time
+import warnings
+from unittest import mock
 
 import numpy as np
 from jobs import (
@@ -25,6 +27,7 @@ from tools.ports import free_addresses
 from tensorflow.core.protobuf.config_pb2 import CallableOptions
 
 import safe_ml
+from safe_ml._fixes.iterator_handles import graph_analysis
 
 TWO_CPUS = v1.ConfigProto(device_count={"CPU": 2})
 
@@ -336,6 +339,47 @@ def an_iterator_started_before_the_graph_could_take_its_handle():
 
 
 @scenario
+def a_later_session_restarts_a_released_iterator_and_shares_a_live_one():
+    source, named, job, other = numbers(), numbers(1000, "lasting"), Job(), Job()
+    with job.open(TARGET):
+        handles = job.start(source), job.start(named)
+        same([job.read(each) for each in handles], [[0, 1, 2], [1000, 1001, 1002]])
+        with other.open(TARGET):
+            same(other.read(handles[0]), [3, 4, 5])
+        restarted()
+    with job.open(TARGET):
+        same([job.read(each) for each in handles], [[0, 1, 2], [1003, 1004, 1005]])
+        job.recover()
+        same(job.read(handles[0]), [3, 4, 5])
+    restarted(source)
+
+
+@scenario
+def a_handle_from_an_in_process_session_serves_on_a_server():
+    source, job = numbers(), Job()
+    with job.open():
+        handle = job.start(source)
+    with job.open(TARGET):
+        same(job.read(handle), [0, 1, 2])
+    restarted(source)
+
+
+@scenario
+def an_error_in_the_fix_leaves_a_healthy_job_running():
+    for broken in ("find_iterators", "consumers", "works_when_named", "ancestors"):
+        with tf.Graph().as_default(), warnings.catch_warnings(record=True) as warned:
+            warnings.simplefilter("always")
+            source, job = numbers(), Job()
+            direct = source.get_next()
+            with mock.patch.object(graph_analysis, broken, side_effect=KeyError(broken)), job.open(TARGET):
+                same([*job.read(job.start(source)), job.session.run(direct)], [0, 1, 2, 3])
+        same(sum("iterator-handles failed" in str(each.message) for each in warned), 1)
+        same(safe_ml.status()["iterator-handles"].state, "failed")
+        safe_ml.unpatch()
+        safe_ml.patch()
+
+
+@scenario
 def unpatch_leaves_an_open_session_protected_and_a_new_one_stock():
     source, job = numbers(), Job()
     with job.open(TARGET):
@@ -345,7 +389,7 @@ def unpatch_leaves_an_open_session_protected_and_a_new_one_stock():
         job.recover()
         same(job.read(handle), [3, 4, 5])
     assert not exists(TARGET, handle)
-    with raises(tf.errors.NotFoundError):
+    with raises(tf.errors.NotFoundError, "IteratorResource", "does not exist"):
         across_a_recovery(source, job)
 
 

@@ -378,5 +378,79 @@ def an_abandoned_session_is_freed_at_once():
         gc.enable()
 
 
+@scenario
+def a_handle_serves_in_later_monitored_sessions():
+    first = v1.placeholder(tf.int64, [])
+    source, job = v1.data.make_initializable_iterator(Dataset.range(first, 99)), Job()
+    once = v1.data.make_one_shot_iterator(Dataset.range(9))
+    with job.open():
+        handles = job.start(source, {first: 50}), job.raw.run(once.string_handle())
+    for _ in range(2):
+        with job.open():
+            same([job.read(each) for each in handles], [[50, 51, 52], [0, 1, 2]])
+            same([job.read(each, 1) for each in handles], [[53], [3]])
+            restarted(source, once)
+            job.recover()
+            same(job.read(handles[0]), [50, 51, 52])
+            restarted(source)
+
+
+@scenario
+def a_later_session_continues_from_its_checkpoint():
+    for make in (numbers, lambda: v1.data.make_one_shot_iterator(Dataset.range(100))):
+        with tf.Graph().as_default(), tempfile.TemporaryDirectory() as folder:
+            source, job = make(), Job()
+            saver = saver_for(source)
+            with job.open(checkpoint_dir=folder):
+                handle = job.start(source) if make is numbers else job.raw.run(source.string_handle())
+                job.read(handle)
+                saver.save(job.raw, folder + "/model", write_meta_graph=False)
+            with job.open(checkpoint_dir=folder):
+                same(job.read(handle), [3, 4, 5])
+    restarted()
+
+
+@scenario
+def a_later_session_that_is_fed_no_old_handle_is_as_on_stock():
+    source, job = numbers(), Job()
+    direct = source.get_next()
+    with job.open():
+        job.read(job.start(source))
+    with job.open():
+        with raises(tf.errors.FailedPreconditionError):
+            job.session.run(direct)
+        same(job.read(job.start(source)), [0, 1, 2])
+    restarted()
+
+
+@scenario
+def a_later_sessions_own_initialiser_is_not_overruled():
+    first = v1.placeholder(tf.int64, [])
+    source, job = v1.data.make_initializable_iterator(Dataset.range(first, 99)), Job()
+    with job.open():
+        handle = job.start(source, {first: 50})
+    with job.open():
+        job.raw.run(source.initializer, {first: 70})
+        same(job.read(handle), [70, 71, 72])
+    restarted(source)
+
+
+@scenario
+def a_closed_session_keeps_no_large_feed():
+    data = v1.placeholder(tf.int64, [None])
+    source, job = v1.data.make_initializable_iterator(Dataset.from_tensors(data[0])), Job()
+    values = np.zeros(9_000_000, np.int64)
+    freed = weakref.ref(values)
+    with job.open():
+        job.start(source, {data: values})
+    del values
+    job.sessions.clear()
+    del job.session
+    gc.collect()
+    with v1.Session() as plain:  # TensorFlow lets go of fed arrays at its next run.
+        plain.run(data, {data: [1]})
+    assert freed() is None
+
+
 if __name__ == "__main__":
     main(fresh_graph)
