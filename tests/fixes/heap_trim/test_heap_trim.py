@@ -1,0 +1,77 @@
+import platform
+from pathlib import Path
+
+import pytest
+
+from tests.helpers import AUTOPATCH, needs, record_proof, run
+from tests.scenarios import names, play_once
+
+EPOCHS = Path(__file__).parent / "cases" / "epochs.py"
+SMALL_TOPS = {"MALLOC_TRIM_THRESHOLD_": 4 << 20}
+pytestmark = pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs glibc")
+tensorflow_2 = needs("tensorflow", since=(2,))
+
+
+def patched():
+    # glibc leaves up to 64 MiB at the top of each thread's arena, by chance. This takes the chance out.
+    return play_once(EPOCHS, *names(EPOCHS), **SMALL_TOPS)
+
+
+@tensorflow_2
+def test_a_finished_epoch_gives_its_buffer_back():
+    assert patched()["after_whole_epochs"][0] < 0.5
+    assert "safe_ml" not in patched().stderr
+
+
+@tensorflow_2
+@pytest.mark.parametrize("name", ["while_epochs_are_cut_short", "in_a_fit"])
+def test_one_buffer_is_held_at_a_time(name):
+    assert patched()[name] < 1.5
+
+
+@tensorflow_2
+@pytest.mark.slow
+def test_stock_keeps_the_freed_buffer():
+    held, order = play_once(EPOCHS, "after_whole_epochs", first="", **SMALL_TOPS)["after_whole_epochs"]
+    assert held > 0.7
+    assert patched()["after_whole_epochs"][0] < 0.5 and patched()["after_whole_epochs"][1] == order
+    record_proof("heap-trim")
+
+
+def test_it_trims_only_when_much_has_been_freed():
+    script = """
+        from safe_ml._fixes.heap_trim.heap import Heap
+
+        def is_trimmed_after_freeing(mib):
+            blocks = [b"x" * 2**15 for _ in range(32 * mib + 1)]
+            pinned.append(blocks.pop())  # Keeps glibc from shrinking the heap by itself.
+            del blocks
+            return heap._trim_if_much_is_free()
+
+        heap, pinned = Heap(), []
+        assert [is_trimmed_after_freeing(mib) for mib in (8, 100, 0, 8, 100)] == [0, 1, 0, 0, 1]
+        print("DONE")
+    """
+    run(script).assert_clean()
+
+
+def test_it_stays_out_without_glibc(monkeypatch):
+    import ctypes
+
+    from safe_ml._core.fix import NotNeeded
+    from safe_ml._fixes.heap_trim.heap import Heap
+
+    load = ctypes.CDLL
+    monkeypatch.setattr(ctypes, "CDLL", lambda name: load(name + ".absent"))
+    with pytest.raises(NotNeeded, match="not glibc"):
+        Heap()
+
+
+@needs("tensorflow", before=(2,))
+def test_tensorflow_1_does_not_need_it():
+    script = """
+        import safe_ml, tensorflow as tf
+        assert safe_ml.status()["heap-trim"].state == "not needed"
+        print("DONE")
+    """
+    run(script, first=AUTOPATCH).assert_clean()
