@@ -26,16 +26,7 @@ FIX = Fix(
         After(
             "tensorflow.python.ops.script_ops",
             ".patch:apply",
-            [
-                "_internal_py_func",
-                "_py_funcs._funcs",
-                "FuncRegistry.insert",
-                "context.executing_eagerly",
-                "func_graph.FuncGraph",
-                "ops.executing_eagerly_outside_functions",
-                "ops.get_default_graph",
-                "tape_cache",
-            ],
+            ["_internal_py_func", "_py_funcs._funcs", "FuncRegistry.insert"],
         )
     ],
     cause="Every Python callback is stored on the process-wide default graph, with all that it holds.",

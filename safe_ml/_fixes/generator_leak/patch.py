@@ -13,11 +13,22 @@ from safe_ml._fixes.generator_leak import FIX, callbacks, destruction, holders
 if TYPE_CHECKING:
     from safe_ml._core.patches import Patches
 
+# Not in the declaration, because TensorFlow 1 lacks some of these and does not need the fix.
+_NEEDS = [
+    "context.executing_eagerly",
+    "context.is_async",
+    "func_graph.FuncGraph",
+    "ops.executing_eagerly_outside_functions",
+    "ops.get_default_graph",
+    "ops.inside_function",
+    "tape_cache",
+]
+
 
 def apply(script_ops: Any, patches: Patches) -> None:
     if not callbacks.outlive_their_graph(script_ops):
         raise NotNeeded("this TensorFlow keeps a traced callback on the graph that calls it")
-    imports.check_names(script_ops, ["context.is_async"])
+    imports.check_names(script_ops, _NEEDS)
     # During TensorFlow's own import tf.data is still loading, and is checked at the first callback.
     if not imports.is_being_imported("tensorflow") and not imports.is_being_imported(script_ops.__name__):
         holders.check_names()
