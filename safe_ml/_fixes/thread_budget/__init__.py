@@ -76,7 +76,7 @@ FIX = Fix(
         After(
             "tensorflow.python.eager.polymorphic_function.polymorphic_function",
             ".patch:size_xla_compiler",
-            ["Function._initialize"],
+            ["Function._initialize", "Function._call"],
         ),
         After("tensorflow.python.data.experimental.service.server_lib", ".patch:size_data_workers"),
         After("tensorflow.python.data.ops.snapshot_op", ".patch:size_snapshots"),

@@ -20,7 +20,7 @@ from safe_ml._fixes.thread_budget.reservations import (
     warn_if_too_large,
     xla_compiler_size,
 )
-from safe_ml._fixes.thread_budget.sizes import computing_pool, inter_op_pool
+from safe_ml._fixes.thread_budget.sizes import SPARE, computing_pool, inter_op_pool, stock_threads
 from safe_ml._limits import affinity
 from safe_ml._limits.files import number
 
@@ -123,22 +123,34 @@ def size_graph_tools(optimizer: Any, patches: Patches) -> None:
 
 
 def size_xla_compiler(functions: Any, patches: Patches) -> None:
-    """Compile something trivial first, so that no function of the user's runs on a narrowed affinity."""
     pending = [True]
 
     def first_trace(initialize: Callable[..., Any], function: Any, *args: Any, **kwargs: Any) -> Any:
+        """The pool is kept, so something trivial can start it."""
         with FIX.report.bookkeeping():
-            if pending and function._jit_compile and functions.context.executing_eagerly():
+            if pending and function._jit_compile and functions.ops.executing_eagerly_outside_functions():
                 pending.clear()
-                one, size = functions.ops.convert_to_tensor(1.0), xla_compiler_size()
-                if size:
-                    with affinity.narrowed(size):
-                        functions.function(lambda x: x + x, jit_compile=True, autograph=False)(one)
+                with functions.ops.init_scope():
+                    one, size = functions.ops.convert_to_tensor(1.0), xla_compiler_size()
+                    if size:
+                        with affinity.narrowed(size):
+                            functions.function(lambda x: x + x, jit_compile=True, autograph=False)(one)
         return initialize(function, *args, **kwargs)
 
-    require_task_limit()
+    def each_call(*positional: Any, **kwargs: Any) -> Any:
+        """Every compilation starts a pool of its own. The user's keywords may have any name."""
+        call, function, *args = positional
+        tasks = RESERVATIONS.limits().tasks if function._jit_compile else None
+        if tasks is None or tasks.headroom() > RESERVATIONS.limits().visible_cpus + SPARE:
+            return call(function, *args, **kwargs)
+        with affinity.narrowed(max(1, tasks.headroom() // 4)):
+            return call(function, *args, **kwargs)
+
+    tasks = require_task_limit()
     if _version() >= (2, 18):
         patches.wrap(functions.Function, "_initialize", first_trace)
+    elif _version() >= (2, 16) and tasks.share < stock_threads(RESERVATIONS.limits().visible_cpus):
+        patches.wrap(functions.Function, "_call", each_call)
 
 
 def size_data_workers(server_lib: Any, patches: Patches) -> None:

@@ -101,17 +101,16 @@ def plan(
 
 def refuse_if_hopeless(threads: Threads, limits: Limits, tasks: TaskLimit) -> None:
     """A graph may run later or elsewhere, so only an eager iterator is sure not to fit."""
-    needed = threads.certain
-    if not context.executing_eagerly() or needed < RESERVATIONS.certain_room(tasks):
+    # The graph optimizer starts a few threads for a moment as each iterator is made.
+    needed = threads.certain + (SPARE if RESERVATIONS.room(tasks).iterators >= _MANY_ITERATORS else 1)
+    if not context.executing_eagerly() or needed <= RESERVATIONS.certain_room(tasks):
         return
     gc.collect()  # Iterators that only a cycle holds still have their threads.
     tasks = RESERVATIONS.limits(fresh=True).tasks or tasks
     room, free = RESERVATIONS.room(tasks), RESERVATIONS.certain_room(tasks)
     # Stock makes this iterator too if its pool fits, and the program may never read it.
-    if needed >= free and room.on_stock < limits.visible_cpus * demand.HAS_PRIVATE_POOLS:
-        raise no_room(
-            f"with {room.iterators} already alive, one more tf.data iterator", needed + 1, free, tasks
-        )
+    if needed > free and room.on_stock < limits.visible_cpus * demand.HAS_PRIVATE_POOLS:
+        raise no_room(f"with {room.iterators} already alive, one more tf.data iterator", needed, free, tasks)
 
 
 def as_dataset(dataset: Any, planned: Plan) -> Any:
