@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from safe_ml._core import forks
 from safe_ml._fixes.s3_filesystem import status
 from safe_ml._fixes.s3_filesystem.calls import CALLS
+from safe_ml._fixes.s3_filesystem.interrupts import pass_on_if_from_handler
 from safe_ml._fixes.s3_filesystem.status import Failure
 
 # The same as tensorflow-io's, in which 500 and above are INTERNAL and all else is UNKNOWN.
@@ -85,6 +86,11 @@ class Client:
                     raise Failure(status.FAILED_PRECONDITION, f"cannot set up s3://: {reason}") from None
             return self._client
 
+    def disconnect(self) -> None:
+        """Close idle connections. A later request opens new ones."""
+        if hasattr(self._client, "close"):
+            self._client.close()
+
     def request(self, operation: str, where: Location, **parameters: Any) -> Any:
         """Make one request, with boto3's retries. An operation on a bucket takes no key."""
         if operation not in ("head_bucket", "list_objects_v2"):
@@ -137,10 +143,12 @@ class Client:
         config = Config(max_pool_connections=_MOST_CONNECTIONS, **options)
         client = session.client("s3", config=config, **connection_settings())
         client.meta.events.register("before-send.s3", CALLS.check_cancelled)
+        client.meta.events.register_first("needs-retry.s3", _before_retry)
         return client
 
     def _describe(self, error: Exception) -> str:
         """The error in words, less any credentials that a server or boto3 has put in them."""
+        pass_on_if_from_handler(error)
         name = type(error).__name__
         if name == "CredentialRetrievalError":  # It quotes the output of the user's credential process.
             return f"{name}: the source of credentials failed"
@@ -151,6 +159,11 @@ class Client:
         for secret in sorted(" ".join(filter(None, secrets)).split(), key=len, reverse=True):
             text = text.replace(secret, "***")
         return text if hasattr(error, "operation_name") else f"{name}: {text}"
+
+
+def _before_retry(caught_exception: Exception | None = None, **_: object) -> None:
+    if caught_exception:
+        pass_on_if_from_handler(caught_exception)
 
 
 def connection_settings() -> dict[str, Any]:

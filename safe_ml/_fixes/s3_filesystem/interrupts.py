@@ -6,13 +6,34 @@ print the exception, drop it, and let TensorFlow believe that the operation had 
 
 from __future__ import annotations
 
+import signal
 import sys
+import traceback
 from threading import get_ident
 from types import FrameType
 from typing import Any, Callable
 
 # The threads that have an exception waiting for TensorFlow to return.
 interrupted: set[int] = set()
+
+
+class _FromHandler(BaseException):
+    """Takes a signal handler's ordinary exception past the code that would retry or translate it."""
+
+
+def pass_on_if_from_handler(error: BaseException | None) -> None:
+    """Call where errors are caught. A handler may raise anything, such as TimeoutError for an alarm."""
+    handlers = [signal.getsignal(number) for number in range(1, signal.NSIG)]
+    codes = [getattr(getattr(each, "func", each), "__code__", None) for each in handlers if callable(each)]
+    # The context ends at what the program itself was handling when it called, which is not ours to raise.
+    while error is not None and error.__traceback__ and _is_in_callback(error.__traceback__.tb_frame):
+        if any(frame.f_code in codes for frame, _ in traceback.walk_tb(error.__traceback__)):
+            raise _FromHandler(error)
+        error = error.__context__
+
+
+def _is_in_callback(innermost: FrameType) -> bool:
+    return any(frame.f_globals is globals() for frame, _ in traceback.walk_stack(innermost))
 
 
 def deferring_interrupts(serve: Callable[[tuple[Any, ...]], Any]) -> Callable[..., Any]:
@@ -26,7 +47,7 @@ def deferring_interrupts(serve: Callable[[tuple[Any, ...]], Any]) -> Callable[..
         try:
             return serve(arguments)
         except BaseException as interrupt:
-            _raise_in(sys._getframe().f_back, interrupt.with_traceback(None))
+            _raise_in(sys._getframe().f_back, interrupt)
             return serve(arguments)
 
     if sys.version_info >= (3, 11):
@@ -46,7 +67,8 @@ def _raise_in(frame: FrameType | None, interrupt: BaseException) -> None:
 
     def deliver(*_: object) -> None:
         interrupted.discard(get_ident())
-        raise interrupt
+        raised = interrupt.args[0] if isinstance(interrupt, _FromHandler) else interrupt
+        raise raised.with_traceback(None)
 
     if frame is not None:
         interrupted.add(get_ident())

@@ -17,9 +17,13 @@ from typing import Any, Callable
 
 from safe_ml._common import iterator_exit
 from safe_ml._core import forks
+from safe_ml._core.patches import Patches
 from safe_ml._fixes.s3_filesystem import FIX
 from safe_ml._fixes.s3_filesystem.calls import CALLS, LOCAL
+from safe_ml._fixes.s3_filesystem.client import CLIENT
 from safe_ml._fixes.s3_filesystem.interrupts import deferring_interrupts
+
+_MADE_IN = "_safe_ml_pid"
 
 
 class Lifetimes:
@@ -27,18 +31,17 @@ class Lifetimes:
         # Destructors, with their objects, that came due inside a callback.
         self.postponed: list[tuple[Callable[[Any], None], Any]] = []
         self._save_open_writers = save_open_writers
-        self._first_pid: int | None = None
         self._watched_pid: int | None = None
+        self._forked_from_running_tensorflow = False
         self._iterator_classes: tuple[type, ...] = ()
-        forks.in_forked_child(self._keep_postponed_for_ever)
+        forks.in_forked_child(self._after_fork)
 
     def start(self) -> None:
         if self._watched_pid == os.getpid():
             return
-        self._watched_pid = os.getpid()
+        is_first, self._watched_pid = self._watched_pid is None, os.getpid()
         atexit.register(_AfterExitHandlers(self._end))
-        if self._first_pid is None:
-            self._first_pid = os.getpid()
+        if is_first:
             with FIX.report.bookkeeping():
                 self._guard_destructors()
 
@@ -55,24 +58,34 @@ class Lifetimes:
         self._guard(BaseSession, lambda _: None)
 
     def _guard(self, owner: Any, release: Callable[[Any], None]) -> None:
-        """The collector can run inside a callback, on the very thread that a destructor waits for."""
         original, is_finalizing = getattr(owner, "__del__", lambda _: None), sys.is_finalizing
+
+        def construct(initialize: Callable[..., None], value: Any, *args: Any, **kwargs: Any) -> None:
+            vars(value)[_MADE_IN] = os.getpid()
+            initialize(value, *args, **kwargs)
 
         def destroy(value: Any) -> None:
             original(value)
-            if not is_finalizing():
-                release(value)
+            release(value)
 
         def on_delete(call: tuple[Any, ...]) -> None:
-            with contextlib.suppress(Exception):
-                if CALLS.on_this_thread():
-                    self.postponed.append((destroy, call[0]))
-                else:
-                    destroy(call[0])
+            (value,) = call
+            if is_finalizing():  # Modules may be empty by now.
+                original(value)
+            elif self._is_inherited(value):
+                _keep_for_ever(value)
+            elif CALLS.on_this_thread():
+                # The collector is running, perhaps on the very thread that the destructor waits for.
+                self.postponed.append((destroy, value))
+            else:
+                destroy(value)
 
-        # Once modules are emptied only the original can run.
-        guarded = deferring_interrupts(lambda call: original(*call) if is_finalizing() else on_delete(call))
-        owner.__del__ = guarded
+        Patches().wrap(owner, "__init__", construct)
+        owner.__del__ = deferring_interrupts(on_delete)
+
+    def _is_inherited(self, value: object) -> bool:
+        """Whether its destructor would wait in vain, for threads that exist only in the parent."""
+        return self._forked_from_running_tensorflow and vars(value).get(_MADE_IN) != os.getpid()
 
     def destroy_postponed(self) -> None:
         # If no thread can start, a later callback tries again, and so does the exit.
@@ -91,7 +104,12 @@ class Lifetimes:
         finally:
             del CALLS.active[id(key)]
 
-    def _keep_postponed_for_ever(self) -> None:
+    def _after_fork(self) -> None:
+        from tensorflow.python.client.session import _python_session_create_counter as sessions
+        from tensorflow.python.eager.context import context_safe
+
+        has_started = getattr(context_safe(), "_initialized", False) or sessions.get_cell().value()
+        self._forked_from_running_tensorflow = bool(has_started)
         if self.postponed:
             _keep_for_ever(self.postponed)
             self.postponed = []
@@ -102,7 +120,6 @@ class Lifetimes:
 
         if CALLS.exiting_thread:
             return
-        is_child = os.getpid() != self._first_pid
         # Searching once, here, spares every program the cost of tracking these.
         gc.unfreeze()
         kinds = {*self._iterator_classes, BaseSession, SummaryWriter}
@@ -111,10 +128,8 @@ class Lifetimes:
         wanted = {kind for kind in set(map(type, everything)) if not kinds.isdisjoint(kind.__mro__)}
         found = [each for each in everything if type(each) in wanted]
         del everything
-        if is_child:
-            # They may be the parent's, whose threads a destructor would wait for in vain.
-            _keep_for_ever([(each, vars(each).copy()) for each in found])
-            found = []
+        _keep_for_ever([each for each in found if self._is_inherited(each)])
+        found = [each for each in found if not self._is_inherited(each)]
         for each in found:
             # A writer that belongs to a graph has no _closed.
             if isinstance(each, SummaryWriter) and not getattr(each, "_closed", True):
@@ -127,6 +142,7 @@ class Lifetimes:
                 each.__del__()  # close() leaves its iterators running.
         CALLS.wait_until_quiet()
         self._save_open_writers()
+        CLIENT.disconnect()
 
 
 class _AfterExitHandlers:

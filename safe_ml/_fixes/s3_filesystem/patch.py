@@ -13,7 +13,7 @@ from safe_ml._core import imports
 from safe_ml._core.fix import NotNeeded
 from safe_ml._core.versions import parse_version
 from safe_ml._fixes.s3_filesystem import FIX
-from safe_ml._fixes.s3_filesystem.status import READ_FAILURE
+from safe_ml._fixes.s3_filesystem.status import READ_FAILURE, SIZE_READ
 
 if TYPE_CHECKING:
     from safe_ml._core.patches import Patches
@@ -24,6 +24,8 @@ _LEFT_TO_IO = "tensorflow-io is installed, and serves s3:// once it is imported"
 _NEEDS = (
     "tensorflow.python.lib.io.file_io:is_directory",
     "tensorflow.python.lib.io.file_io:FileIO.readline",
+    "tensorflow.python.eager.context:context_safe",
+    "tensorflow.python.client.session:_python_session_create_counter.get_cell",
     "tensorflow.python.lib.io.file_io:_pywrap_file_io.IsDirectory",
     "tensorflow.python.framework.load_library:py_tf.TF_RegisterFilesystemPlugin",
     "tensorflow.python.framework.errors_impl:exception_type_from_error_code",
@@ -104,6 +106,7 @@ def _serve(patches: Patches) -> None:
 
     patches.set(_plugin, "enabled", True)
     patches.wrap(file_io, "is_directory", _is_directory)
+    patches.wrap(file_io.FileIO, "read", _read)
     patches.wrap(file_io.FileIO, "readline", _read_line)
     patches.wrap(load_library.py_tf, "TF_RegisterFilesystemPlugin", _load_plugin)
     FIX.report.decided("s3:// goes through boto3")
@@ -120,6 +123,14 @@ def _is_directory(is_directory: Callable[[Any], bool], dirname: Any) -> bool:
         return bool(_pywrap_file_io.IsDirectory(dirname))
     except NotFoundError:
         return False
+
+
+def _read(read: Callable[[Any, int], Any], file: Any, n: int = -1) -> Any:
+    """To read it all, TensorFlow asks for the size first. A longer object may have replaced that one."""
+    data = read(file, n)
+    if n == -1 and SIZE_READ in file.__dict__ and file.tell() < file.__dict__[SIZE_READ]:
+        data += read(file, file.__dict__[SIZE_READ] - file.tell())
+    return data
 
 
 def _read_line(read_line: Callable[[Any], Any], file: Any) -> Any:

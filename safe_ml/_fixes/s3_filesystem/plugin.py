@@ -23,6 +23,7 @@ from safe_ml._fixes.s3_filesystem.status import (
     INTERNAL,
     OUT_OF_RANGE,
     READ_FAILURE,
+    SIZE_READ,
     UNIMPLEMENTED,
     Failure,
 )
@@ -91,6 +92,7 @@ class Plugin:
         calls, interrupted, lifetimes = CALLS, interrupts.interrupted, self._lifetimes
         set_status, get_ident, identity = self._interface.set_status, threading.get_ident, id
         is_local, failure_class, error_class, internal = kind == LOCAL, Failure, Exception, INTERNAL
+        is_finalizing = sys.is_finalizing
 
         def report(call: _Arguments, code: int, message: str) -> None:
             if has_status:
@@ -110,6 +112,8 @@ class Plugin:
                 report(call, failure.code, f"{failure}")
                 return failed
             except error_class as error:
+                if not is_finalizing():
+                    interrupts.pass_on_if_from_handler(error)
                 report(call, internal, f"s3-filesystem: {error!r}")
                 return failed
             finally:
@@ -177,6 +181,7 @@ class Plugin:
             notes[READ_FAILURE] = (failure.code, str(failure))
             raise
         notes.pop(READ_FAILURE, None)
+        notes[SIZE_READ] = self._readers[file[0]].size
         if done < count:
             self._interface.set_status(status, OUT_OF_RANGE, b"Read fewer bytes than requested")
         return done

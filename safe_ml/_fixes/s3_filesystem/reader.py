@@ -9,6 +9,7 @@ from typing import Any, Callable, Iterator, NamedTuple
 
 from safe_ml._fixes.s3_filesystem.calls import CALLS
 from safe_ml._fixes.s3_filesystem.client import CLIENT, Location
+from safe_ml._fixes.s3_filesystem.interrupts import pass_on_if_from_handler
 from safe_ml._fixes.s3_filesystem.status import FAILED_PRECONDITION, NOT_FOUND, OUT_OF_RANGE, UNKNOWN, Failure
 
 _CHUNK = 1 << 20
@@ -31,6 +32,11 @@ class Reader:
         self._version: _Version | None = None
         # The offset and the value of the last bytes that were read.
         self._last = (0, b"")
+
+    @property
+    def size(self) -> int:
+        """That of the object that has been read so far."""
+        return self._version.size if self._version else 0
 
     def read_into(self, address: int, offset: int, count: int) -> int:
         """Return how many bytes there were, which is under `count` only at the end of the object."""
@@ -109,6 +115,7 @@ def _pieces(body: Any, skip: int, count: int) -> Iterator[bytes]:
         try:
             data = body.read(min(_CHUNK, skip or count))
         except Exception as error:
+            pass_on_if_from_handler(error)
             raise _BrokenBody(type(error).__name__) from None
         if not data:
             return

@@ -12,6 +12,7 @@ from typing import Any
 
 from safe_ml._fixes.s3_filesystem import uploads
 from safe_ml._fixes.s3_filesystem.client import CLIENT, Location
+from safe_ml._fixes.s3_filesystem.interrupts import pass_on_if_from_handler
 from safe_ml._fixes.s3_filesystem.reader import Reader
 from safe_ml._fixes.s3_filesystem.status import FAILED_PRECONDITION, NOT_FOUND, RESOURCE_EXHAUSTED, Failure
 
@@ -67,6 +68,7 @@ class Writer:
             while done < len(data):
                 done += os.pwrite(self._file.fileno(), memoryview(data)[done:], offset + done)
         except Exception as error:
+            pass_on_if_from_handler(error)
             # The file now lacks a piece, so it must never be stored.
             self._damage = (RESOURCE_EXHAUSTED, self._no_room(error))
             raise Failure(*self._damage) from None

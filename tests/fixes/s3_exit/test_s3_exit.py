@@ -73,12 +73,12 @@ def test_plugin_without_symbols_falls_back_and_says_so(s3, tmp_path):
 
 
 @needs("tensorflow", since=(2, 18))
-def test_says_once_which_versions_work_together():
+def test_without_s3_filesystem_it_says_once_which_versions_work_together():
     script = f"""
         import safe_ml.tensorflow_io
         {UNPATCH}; safe_ml.patch(); {GUARD}
         print(safe_ml.status()["s3-exit"], "DONE")
     """
-    outcome = run(script).assert_clean()
+    outcome = run(script, env={"SAFE_ML_DISABLE": "s3-filesystem"}).assert_clean()
     assert outcome.stderr.count("0.37.1 with TensorFlow 2.16") == 1
     assert "not needed (tensorflow-io 0.37.1 cannot load" in outcome.stdout
