@@ -8,6 +8,7 @@ import json
 import os
 import sys
 import time
+from functools import partial
 
 from harness import compare, measure, report
 
@@ -52,24 +53,25 @@ def fill(tf):
     return {}
 
 
-def work(tf):
+def work(tf, names):
     def count(names, **options):
         return sum(len(batch) for batch in tf.data.TFRecordDataset(names, **options).batch(20))
 
     small = [f"s3://bucket/small/{number}" for number in range(SMALL_FILES)]
     checkpoint = tf.train.Checkpoint(weights=tf.Variable(tf.random.uniform([16 << 20])))
     jobs = {
+        "first use": lambda: count(small[0]),
         "large": lambda: count("s3://bucket/large") == LARGE_RECORDS,
         "small": lambda: count(small, num_parallel_reads=4) == SMALL_FILES,
         "glob": lambda: len(tf.io.gfile.glob("s3://bucket/keys/*.txt")) == KEYS,
         "checkpoint": lambda: checkpoint.write("s3://bucket/run/ckpt"),
     }
     figures = {}
-    for name, job in {"first use": lambda: count(small[0]), **jobs}.items():
+    for name in ("first use", *names):
         with open("/proc/self/clear_refs", "w") as file:
             file.write("5")  # Starts the peak afresh.
         began = time.perf_counter()
-        assert job()
+        assert jobs[name]()
         figures[name] = time.perf_counter() - began
         with open("/proc/self/status") as file:
             figures[f"{name} peak"] = next(int(line.split()[1]) for line in file if "VmHWM" in line) / 1024
@@ -80,13 +82,13 @@ def main():
     with s3_server(find_moto()) as variables:
         os.environ.update(variables)
         measure(__file__, "ours", "fill")
-        figures = compare(
-            {
-                variant: lambda variant=variant: measure(__file__, variant, "work")
-                for variant in ("ours", "tensorflow-io")
-            }
-        )
-    ours, theirs = figures["ours"], figures["tensorflow-io"]
+        ours, theirs = {}, {}
+        # One round for the glob, which takes tensorflow-io most of a minute.
+        for jobs, rounds in ((["large", "small", "checkpoint"], 3), (["glob"], 1)):
+            runs = {each: partial(measure, __file__, each, *jobs) for each in ("ours", "tensorflow-io")}
+            figures = compare(runs, rounds)
+            ours.update(figures["ours"])
+            theirs.update(figures["tensorflow-io"])
     for name, label in LABELS.items():
         report(label, ours[name], theirs[name], "s", "tensorflow-io", "1x or less")
         report(
@@ -97,6 +99,7 @@ def main():
 
 if __name__ == "__main__":
     if sys.argv[1:]:
-        print(json.dumps({"fill": fill, "work": work}[sys.argv[2]](import_tensorflow(sys.argv[1]))))
+        tensorflow = import_tensorflow(sys.argv[1])
+        print(json.dumps(fill(tensorflow) if sys.argv[2] == "fill" else work(tensorflow, sys.argv[2:])))
     else:
         main()

@@ -91,7 +91,7 @@ FAULTS_OF_TENSORFLOW_IO = {
     "file_left_unclosed": MISSING,
     "listing_names_itself": "IndexError",
 }
-CAN_SAVE_KERAS = version("keras") >= (3,) and version("numpy") >= (2,)
+CAN_SAVE_KERAS = version("keras") >= (3,) and (version("numpy") >= (2,) or version("keras") < (3, 16))
 NAMES = [name for name in scenarios.names(BEHAVIOUR) if name != "keras_files" or CAN_SAVE_KERAS]
 pytestmark = pytest.mark.skipif(
     not OURS and not (IO_LOADS and version("tensorflow-io") == (0, 37, 1)),
@@ -102,7 +102,7 @@ pytestmark = pytest.mark.skipif(
 @pytest.mark.parametrize("name", scenarios.names(BEHAVIOUR))
 def test_results_and_error_classes(name, proxied):
     if name not in NAMES:
-        pytest.skip("needs Keras 3, which cannot save weights beside NumPy 1")
+        pytest.skip("needs Keras 3, and from 3.16 also NumPy 2, to save weights")
     expected = {**EXPECTED, **(FAULTS_OF_TENSORFLOW_IO if IO_LOADS else {})}
     assert scenarios.play_once(BEHAVIOUR, *NAMES, **proxied)[name] == expected[name]
 
