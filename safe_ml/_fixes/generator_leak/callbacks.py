@@ -79,8 +79,6 @@ class Ownership:
     def _graph_if_ours(self) -> Any:
         """The graph of the op that is being made, or None if its callback must stay where stock puts it."""
         script_ops = self._script_ops
-        if holders.keeps_everything():
-            return None
         graph = script_ops.ops.get_default_graph()
         if script_ops.context.executing_eagerly():
             # An asynchronous op has not run by the time that its call returns.
@@ -97,7 +95,7 @@ class Ownership:
     def _patch_tf_data(self) -> None:
         """Done at the first need, because tf.data is still loading when this fix is applied."""
         with self._lock:
-            if not self._tf_data_is_patched:
+            if not (self._tf_data_is_patched or holders.keeps_everything()):
                 holders.check_names()
                 holders.follow(self._patches)
                 self._tf_data_is_patched = True

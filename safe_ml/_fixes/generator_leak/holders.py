@@ -78,6 +78,8 @@ def keep(owner: Any, *values: Any) -> None:
 
 def give_to_graph(graph: Any, token: str, callback: Any) -> None:
     _traced[token] = callback
+    if _keeps_everything:  # Stock alone would not do, since 2.22 frees some callbacks too early.
+        _kept_for_ever[id(callback)] = callback
     _share({id(callback): callback}, graph)
 
 
@@ -123,7 +125,12 @@ def follow(patches: Patches) -> None:
         variant = flatten(spec, value)
         with keep_all_on_failure:
             if _traced and context.executing_eagerly():
-                if _is_result_of_py_function() or not is_local(variant):
+                caller = _module_that_flattens()
+                if caller.endswith(".script_ops"):  # A py_function's result, of which no Python object stays.
+                    _keep_all_for_ever()
+                elif caller.startswith(("tensorflow.", "keras.", "tf_keras.")):
+                    pass  # These hold the dataset for as long as they use its tensor.
+                elif not is_local(variant):
                     _keep_all_for_ever()
                 else:
                     # A copy, since the dataset's own tensor would form a cycle with it.
@@ -222,13 +229,12 @@ def _export_graph(export: Callable[..., Any], graph: Any, *args: Any, **kwargs: 
     return export(graph, *args, **kwargs)
 
 
-def _is_result_of_py_function() -> bool:
-    """Whether a value is being flattened for the runtime, which keeps none of its Python objects."""
+def _module_that_flattens() -> str:
     for frame, _ in traceback.walk_stack(sys._getframe()):
         module = frame.f_globals.get("__name__", "")
         if not module.startswith(("safe_ml.", "tensorflow.python.util.")):
-            return bool(module.endswith(".script_ops"))
-    return True
+            return str(module)
+    return ""
 
 
 def _under_construction(dataset_class: type) -> Any:

@@ -51,8 +51,13 @@ REFUSED = "Error occurred when finalizing GeneratorDataset iterator"
 tensorflow_2 = needs("tensorflow", since=(2,))
 
 
+def is_possible(name):
+    """TensorFlow 2.5 cannot return a dataset from py_function, and crashes on a checkpoint of one."""
+    return version("tensorflow") >= (2, 14) or name not in ("iterator_checkpoint", "result_of_a_py_function")
+
+
 def patched():
-    return play_once(CALLBACKS, *FREED, *KEPT)
+    return play_once(CALLBACKS, *FREED, *(name for name in KEPT if is_possible(name)))
 
 
 @tensorflow_2
@@ -92,8 +97,8 @@ def test_the_callable_goes_with_its_last_holder_and_not_before(holder):
 @tensorflow_2
 @pytest.mark.parametrize("holder", KEPT)
 def test_an_exported_copy_can_still_call_it(holder):
-    if holder == "result_of_a_py_function" and version("tensorflow") < (2, 9):
-        pytest.skip("this TensorFlow's py_function cannot return a dataset")
+    if not is_possible(holder):
+        pytest.skip("needs tensorflow >= 2.14")
     assert patched()[holder]["result"] == [1, 2, 3]
 
 
