@@ -25,8 +25,8 @@ def visible_cpus() -> int:
 def narrowed(cpus: int) -> Iterator[None]:
     """Show the calling thread only `cpus` CPUs. Threads that it starts meanwhile get them all back too."""
     whole = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set()
-    earlier = _thread_ids()
-    if cpus >= len(whole) or not earlier:
+    earlier = _thread_ids() if cpus < len(whole) else set()
+    if not earlier:
         yield
         return
     # The start varies, so that jobs which do this together do not crowd onto the same CPUs.

@@ -172,9 +172,12 @@ def _margin(limits: Limits) -> int:
     return max(SPARE, 2 * SPARE - max(0, RESERVATIONS.inter_op - small_inter_op))
 
 
-def rebuild_to_fit(dataset: Any, room: Room, limits: Limits) -> tuple[Any, int] | None:
-    """Copy an eager dataset, with `room` for each interleave. Return its tensor and the largest's threads.
+def rebuild_to_fit(
+    dataset: Any, room: Room, seen: int, hidden: int, limits: Limits
+) -> tuple[Any, int] | None:
+    """Copy an eager dataset with smaller interleaves. Return its tensor and their threads.
 
+    Python sees `seen` interleaves, and there may be one more in each of `hidden` open datasets.
     Return None if nothing shrinks or TensorFlow cannot copy it. The caller rules out datasets
     that hold resources, because the copy would get a snapshot of each.
     """
@@ -185,8 +188,10 @@ def rebuild_to_fit(dataset: Any, room: Room, limits: Limits) -> tuple[Any, int] 
     if any(node.op.startswith(("VarHandleOp", "MutableHashTable", "MutableDense")) for node in graph.node):
         return None  # They were inside a captured dataset or an element.
     functions = {function.signature.name: function for function in graph.library.function}
-    changed, largest = False, 0
-    for node in [node for node in graph.node if node.op == _PARALLEL_OP]:
+    parallel = [node for node in graph.node if node.op == _PARALLEL_OP]
+    at_once = max(1, seen + (hidden if len(parallel) > seen else 0))
+    changed, largest, room = False, 0, room.split(at_once)
+    for node in parallel:
         cycle, block, buffer, prefetch, calls = (
             nodes[name].attr["value"].tensor.int64_val[0] for name in node.input[-5:]
         )
@@ -204,7 +209,7 @@ def rebuild_to_fit(dataset: Any, room: Room, limits: Limits) -> tuple[Any, int] 
     if not changed:
         return None
     with ops.colocate_with(dataset._variant_tensor):
-        return from_graph(graph), largest
+        return from_graph(graph), at_once * largest
 
 
 def to_graph(variant: Any) -> Any:

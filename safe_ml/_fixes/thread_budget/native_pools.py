@@ -160,15 +160,18 @@ def size_xla(bridge: Any, patches: Patches) -> None:
     def start(backends: Callable[[], Any]) -> Any:
         if bridge._backends:
             return backends()
-        RESERVATIONS.activate()
-        limits = RESERVATIONS.limits(fresh=True)
-        if limits.tasks and limits.tasks.headroom() < _XLA_LEAST:
-            raise no_room("JAX", _XLA_LEAST, limits.tasks.headroom(), limits.tasks)
-        size = _xla_size(limits)
+        size = tasks = None
+        with FIX.report.bookkeeping():
+            RESERVATIONS.activate()
+            limits = RESERVATIONS.limits(fresh=True)
+            size, tasks = _xla_size(limits), limits.tasks
+            if size:
+                RESERVATIONS.announce(_XLA_POOLS * size)
+                report_resize("each of XLA's pools", limits.visible_cpus, size, limits, follows_cpus=True)
         if size is None:
             return backends()
-        RESERVATIONS.announce(_XLA_POOLS * size)
-        report_resize("each of XLA's pools", limits.visible_cpus, size, limits, follows_cpus=True)
+        if tasks and tasks.headroom() < _XLA_LEAST:
+            raise no_room("JAX", _XLA_LEAST, tasks.headroom(), tasks)
         # Older releases know only the second name.
         with variables.shown({"PJRT_NPROC": size, "NPROC": size}):
             return backends()
@@ -179,7 +182,10 @@ def size_xla(bridge: Any, patches: Patches) -> None:
 def size_xla_compiler(compiler: Any, patches: Patches) -> None:
     def first_compilation(compile_: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         once.undo()
-        with affinity.narrowed(xla_compiler_size() or sys.maxsize):
+        size = None
+        with FIX.report.bookkeeping():
+            size = xla_compiler_size()
+        with affinity.narrowed(size or sys.maxsize):
             return compile_(*args, **kwargs)
 
     require_task_limit()

@@ -109,12 +109,12 @@ def size_graph_tools(optimizer: Any, patches: Patches) -> None:
 
     def narrowly(call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         with _starting(check=False):
-            limits = RESERVATIONS.limits()
-            size = limits.visible_cpus
-            if limits.tasks:
-                size = max(1, RESERVATIONS.room(limits.tasks).spare // 2)
-            if size < limits.visible_cpus:
-                report_resize("each pool of the graph optimizer", limits.visible_cpus, size, limits)
+            size = sys.maxsize
+            with FIX.report.bookkeeping():
+                limits = RESERVATIONS.limits()
+                size = max(1, RESERVATIONS.room(limits.tasks).spare // 2) if limits.tasks else size
+                if size < limits.visible_cpus:
+                    report_resize("each pool of the graph optimizer", limits.visible_cpus, size, limits)
             with affinity.narrowed(size):
                 return call(*args, **kwargs)
 
@@ -241,6 +241,9 @@ def _decide(intra_op: int | None, inter_op: int | None, limits: Limits) -> int:
     size = visible
     if tasks and not inter_op and not variables.set_by_user(_INTER):
         room = RESERVATIONS.room(tasks).less(starting)
+        # This pool lasts, so the jobs that are still importing count as if they had started.
+        theirs = tasks.share - tasks.share * tasks.active_jobs // tasks.jobs
+        room = room._replace(on_stock=room.on_stock - theirs)
         size = inter_op_pool(visible, room, runs_pipelines=_version() < (2, 6), alone=tasks.jobs == 1)
         RESERVATIONS.announce(starting + size)
     if _INTER not in _first_sizes:

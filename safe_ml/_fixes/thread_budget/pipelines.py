@@ -63,7 +63,7 @@ def plan(
     room = RESERVATIONS.room(tasks, traced_function())
     if asked_to_shrink:  # Stock's sizes are then kept only if they leave room for other iterators.
         room = room._replace(on_stock=room.on_stock // 2)
-    drop_autotuner = _is_better_without_autotuner(dataset, needs, room, visible)
+    drop_autotuner = not asked_to_shrink and _is_better_without_autotuner(dataset, needs, room, visible)
     # The autotuner's thread, and a prefetch that it adds unless the last stage is one.
     background = needs.background + (
         0 if drop_autotuner else 2 - (demand.kind_of(dataset) == "PrefetchDataset")
@@ -136,14 +136,19 @@ def _fit_interleaves(
     """An interleave was sized as it was built, but not for the other iterators that are alive now."""
     hidden = needs.hidden if interleave.Largest.threads else 0
     threads = needs.interleaving + hidden * interleave.Largest.threads
-    at_once = needs.interleaves + hidden
     fits = threads <= max(room.free - SPARE // 2, room.on_stock)
-    if not at_once or fits or needs.resources or not context.executing_eagerly() or demand.VERSION < (2, 3):
+    if (
+        not (needs.interleaves or hidden)
+        or fits
+        or needs.resources
+        or not context.executing_eagerly()
+        or demand.VERSION < (2, 3)
+    ):
         return dataset._variant_tensor, needs
-    rebuilt = interleave.rebuild_to_fit(dataset, room.less(2 * SPARE).split(at_once), limits)
+    rebuilt = interleave.rebuild_to_fit(dataset, room.less(2 * SPARE), needs.interleaves, hidden, limits)
     if rebuilt is None:
         return dataset._variant_tensor, needs
-    return rebuilt[0], needs._replace(interleaving=at_once * rebuilt[1], certain=0)
+    return rebuilt[0], needs._replace(interleaving=rebuilt[1], certain=0)
 
 
 def users_pool(dataset: Any, stages: list[Any], needs: demand.Demand) -> int | None:

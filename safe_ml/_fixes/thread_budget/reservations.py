@@ -83,8 +83,9 @@ class Reservations:
         free = tasks.unclaimed - used
         on_stock = tasks.share - used - sum(self.saved.values()) - sum(each.saved for each in held)
         if tasks.active_jobs > 1:
-            # Where some jobs have come, more may follow.
-            free = min(tasks.share - used, max(on_stock, free // 3))
+            # A job that started alone may be past its share, and must still run. More jobs may follow.
+            within_share = max(tasks.share - used, free // (2 * tasks.jobs))
+            free = min(within_share, max(on_stock, free // 3))
         return Room(free, min(tasks.comfortable, free // 4), on_stock, len(held))
 
     def certain_room(self, tasks: TaskLimit) -> int:

@@ -72,7 +72,7 @@ def test_sessions_of_tensorflow_1():
             assert list(session.run(item)) == [*range(1, 129), 2, 3]
         print("DONE")
     """
-    assert_aborts(stock(script, tasks=120))
+    assert_aborts(stock(script, tasks=200))
     patched(script, tasks=120).assert_clean()
 
 
