@@ -49,12 +49,12 @@ class _Context:
 
     def Process(self, *, target: Any, args: tuple[Any, ...], **options: Any) -> Any:
         folder = None
-        if _has_standard_queues(args):
+        if _is_standard(target, args):
             folder = socket_folders.new_name()
             queues.poll_without_selector(args[3])
             target = functools.partial(self._run_worker, target, self.inbox.number, folder)
         else:
-            FIX.report.decided("a loader whose queues are not the standard ones keeps stock's transport")
+            FIX.report.decided("a loader with its own worker loop, queues or pickler keeps stock's transport")
         process = self._real.Process(target=target, args=args, **options)
         self.processes.append(process)
         if folder:
@@ -75,12 +75,14 @@ def _has_ended(process: Any) -> bool:
         return True
 
 
-def _has_standard_queues(args: tuple[Any, ...]) -> bool:
-    """Another kind of queue, or another pickler such as dill's, may carry batches that we could not."""
+def _is_standard(loop: object, args: tuple[Any, ...]) -> bool:
+    """Another loop may use its queues otherwise, and another queue or pickler may carry more than we can."""
     standard: Any = multiprocessing.queues
-    return [type(each) for each in args[2:4]] == [
-        standard.Queue
-    ] * 2 and standard._ForkingPickler is ForkingPickler
+    return (
+        getattr(loop, "__module__", None) == "torch.utils.data._utils.worker"
+        and [type(each) for each in args[2:4]] == [standard.Queue] * 2
+        and standard._ForkingPickler is ForkingPickler
+    )
 
 
 class _LoaderWithContext(wrapt.ObjectProxy):  # type: ignore[misc]

@@ -1,4 +1,14 @@
-"""The parent's side. The result queue is stock's own: a batch is rebuilt as the queue unpickles it."""
+"""The parent's side. The result queue is stock's own: a batch is rebuilt as the queue unpickles it.
+
+Who sends what to whom::
+
+    worker (sender)                                       parent (receiver)
+    ---------------                                       -----------------
+    writes storages and the pickle in blocks --Envelope--> maps each new block, once
+                                                           copies the small storages out
+                                                           puts a tensor over each large one
+    fills a block again <-------- its state byte --------- lets go when that tensor has died
+"""
 
 from __future__ import annotations
 

@@ -36,9 +36,7 @@ def run_worker(loop: Callable[..., None], inbox: int, folder: str | None, *args:
         socket_folders.use(folder)
     queues.poll_without_selector(index_queue)
     outbox = _Outbox(data_queue, inbox)
-    # Only PyTorch's own loop is known to drop each batch and then ask for more work.
-    collate_in_place = getattr(loop, "__module__", None) == "torch.utils.data._utils.worker"
-    _replace_new_shared(outbox.allocate if collate_in_place else Storage)
+    _replace_new_shared(outbox.allocate)
     loop(dataset_kind, dataset, _Tasks(index_queue, outbox), outbox, *others, **kwargs)
 
 

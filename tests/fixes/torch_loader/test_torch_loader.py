@@ -19,7 +19,7 @@ STOCK_SYMPTOMS = {
     "unpicklable_batch": "DataLoader timed out",
     "collected_in_a_child": "the child tried to shut the workers down",
     # Stock names the worker, without its signal, if it has already been able to reap it.
-    "killed_worker": "ConnectionRe|EOFError|exited unexpectedly'",
+    "killed_worker": "ConnectionRe|BrokenPipe|EOFError|exited unexpectedly'",
 }
 
 

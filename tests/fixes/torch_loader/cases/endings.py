@@ -6,13 +6,14 @@ import signal
 import sys
 import time
 
-from loaders import LARGE, Filled, is_filled
+from loaders import LARGE, Filled, is_filled, wait_until_idle
 from torch.utils.data import DataLoader
 
 batches = iter(DataLoader(Filled(60, LARGE), num_workers=2, persistent_workers=True))
 kept = [next(batches) for _ in range(8)]
 print("workers", *(worker.pid for worker in multiprocessing.active_children()), flush=True)
 if sys.argv[1] == "interrupt":
+    wait_until_idle(batches)
     try:
         os.killpg(0, signal.SIGINT)
         time.sleep(60)

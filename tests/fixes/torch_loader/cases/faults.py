@@ -1,7 +1,6 @@
 """Each scenario fails on stock, and works patched."""
 
 import gc
-import multiprocessing
 import os
 import resource
 import signal
@@ -9,10 +8,10 @@ import sys
 import threading
 
 import torch
-from loaders import LARGE, SMALL, Filled, descriptors, in_child, is_filled, succeeded
+from loaders import LARGE, SMALL, Filled, descriptors, in_child, is_filled, succeeded, wait_until_idle
 from torch.utils.data import DataLoader
 
-from tests.in_script import eventually, main, raises, same, scenario
+from tests.in_script import main, raises, same, scenario
 
 
 def keep_epoch(size):
@@ -67,8 +66,8 @@ def killed_worker():
     batches = iter(DataLoader(Filled(50, LARGE), num_workers=1))
     handler = signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     try:
-        (worker,) = multiprocessing.active_children()
-        eventually(lambda: not batches._data_queue.empty())
+        (worker,) = batches._workers
+        wait_until_idle(batches)
         worker.kill()
         with raises(RuntimeError, f"worker 0 (pid {worker.pid}) was killed by SIGKILL"):
             list(batches)

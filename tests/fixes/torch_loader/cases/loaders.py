@@ -2,10 +2,13 @@
 
 import multiprocessing
 import os
+import time
 import warnings
 
 import torch
 from torch.utils.data import Dataset
+
+from tests.in_script import eventually
 
 warnings.filterwarnings("ignore", "This DataLoader will create")
 torch.set_num_threads(1)
@@ -35,13 +38,23 @@ def storage(tensor):
     return tensor.untyped_storage() if hasattr(tensor, "untyped_storage") else tensor._storage()
 
 
-def descriptors(pid="self"):
-    return len(os.listdir(f"/proc/{pid}/fd"))
+def descriptors():
+    return len(os.listdir("/proc/self/fd"))
 
 
-def blocks(pid="self"):
-    with open(f"/proc/{pid}/maps") as lines:
-        return sum("memfd:safe_ml" in line for line in lines)
+def block_inodes():
+    with open("/proc/self/maps") as lines:
+        return {line.split()[4] for line in lines if "memfd:safe_ml" in line}
+
+
+def blocks():
+    return len(block_inodes())
+
+
+def wait_until_idle(batches):
+    """A worker that is stopped at work may hold a lock that PyTorch needs to shut down."""
+    eventually(lambda: batches._data_queue.qsize() == batches._tasks_outstanding)
+    time.sleep(0.2)
 
 
 def in_child(function):

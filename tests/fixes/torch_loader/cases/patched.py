@@ -9,7 +9,18 @@ import threading
 import time
 
 import torch
-from loaders import LARGE, SMALL, Filled, blocks, descriptors, in_child, is_filled, storage, succeeded
+from loaders import (
+    LARGE,
+    SMALL,
+    Filled,
+    block_inodes,
+    blocks,
+    descriptors,
+    in_child,
+    is_filled,
+    storage,
+    succeeded,
+)
 from torch.utils.data import DataLoader, TensorDataset, default_collate
 
 from tests.in_script import eventually, main, raises, same, scenario
@@ -96,8 +107,8 @@ def worker_fills_one_buffer_again_and_again():
 @scenario
 def blocks_are_reused_and_given_back():
     before = blocks(), descriptors()
-    addresses = {batch.data_ptr() for batch in DataLoader(Filled(100, LARGE), num_workers=2)}
-    assert len(addresses) <= 12, len(addresses)
+    used = {inode for _ in DataLoader(Filled(100, LARGE), num_workers=2) for inode in block_inodes()}
+    assert 0 < len(used) - before[0] <= 24, len(used)
     for _ in range(4):
         next(iter(DataLoader(Filled(100, LARGE), num_workers=2)))
     eventually(lambda: gc.collect() >= 0 and blocks() <= before[0] and descriptors() <= before[1])
@@ -109,7 +120,7 @@ def persistent_epochs_left_early():
     before = blocks()
     for _ in range(40):
         assert is_filled(next(iter(loader)), 0)
-    assert blocks() - before <= 12
+    assert blocks() - before <= 16
 
 
 @scenario

@@ -225,6 +225,22 @@ def errors_in_samples():
     return results
 
 
+@scenario
+def worker_loop_of_another_library():
+    module = torch.utils.data._utils.worker
+    stock = module._worker_loop
+
+    def loop(*args):
+        assert isinstance(args[3], multiprocessing.queues.Queue)
+        stock(*args)
+
+    module._worker_loop = loop
+    try:
+        return made_by(lambda: torch.rand(3))
+    finally:
+        module._worker_loop = stock
+
+
 def fresh_workers(method):
     torch.manual_seed(0)
     context = multiprocessing.get_context(method)
