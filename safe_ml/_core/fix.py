@@ -51,8 +51,7 @@ class Hook:
 class After(Hook):
     """Runs once `module` is imported, or at once if it already is.
 
-    Name the module that defines what is patched: hooks on aliases may never fire, and on
-    wrapt 1.12 a hook on a package hides its location from ``importlib.util.find_spec``.
+    Name the module that defines what is patched, since a hook on an alias may never fire.
     """
 
 

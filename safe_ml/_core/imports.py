@@ -11,6 +11,8 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from typing import Any, Callable, Iterable
 
+    Bracket = tuple[Callable[[ModuleType], None], Callable[[bool], None]]
+
 
 class MissingName(Exception):
     """A framework lacks a private name that a fix relies on."""
@@ -74,7 +76,12 @@ def after_import(name: str, callback: Callable[[ModuleType], None]) -> None:
             callback(module)
 
     name_was_known = name in sys.modules
-    wrapt.register_post_import_hook(on_hook, name)
+    if name_was_known or "." in name:
+        wrapt.register_post_import_hook(on_hook, name)
+    else:
+        # On wrapt 1.12 a hook on a package would hide its location from importlib.util.find_spec.
+        pending = [finish]
+        around_import(name, lambda _: None, lambda worked: pending.pop()() if worked and pending else None)
 
 
 def _when_initialized(spec: Any, callback: Callable[[], None]) -> None:
@@ -98,59 +105,67 @@ def _unwrap_loader(module: ModuleType) -> None:
             setattr(holder, attribute, loader.loader)
 
 
-def around_import(name: str, begin: Callable[[ModuleType], None], end: Callable[[], None]) -> None:
-    """Call `begin` before each execution of the module `name`, and `end` after it, even if it fails.
+def around_import(name: str, begin: Callable[[ModuleType], None], end: Callable[[bool], None]) -> None:
+    """Call `begin` before each execution of the module `name`, and `end` after it, with whether it worked.
 
     wrapt has no hook that runs before a module does.
     """
-    sys.meta_path.insert(0, _BracketFinder(name, begin, end))
+    _FINDER.brackets.setdefault(name, []).append((begin, end))
+    if _FINDER not in sys.meta_path:
+        sys.meta_path.insert(0, _FINDER)
 
 
 class _BracketFinder:
-    def __init__(self, name: str, begin: Callable[[ModuleType], None], end: Callable[[], None]) -> None:
-        self._name = name
-        self.begin = begin
-        self.end = end
-        # Python holds its global import lock around find_spec, so a flag is enough.
-        self._searching = False
+    def __init__(self) -> None:
+        self.brackets: dict[str, list[Bracket]] = {}
+        # Python holds its global import lock around find_spec, so this needs no lock.
+        self._searching: set[str] = set()
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
-        if name != self._name or self._searching or name in sys.modules:
+        if name not in self.brackets or name in self._searching or name in sys.modules:
             return None
         from importlib.util import find_spec
 
-        self._searching = True
+        self._searching.add(name)
         try:
             spec = find_spec(name)
         finally:
-            self._searching = False
+            self._searching.discard(name)
         if spec is not None and spec.loader is not None:
-            spec.loader = _BracketLoader(spec.loader, self)  # type: ignore[assignment]
+            spec.loader = _BracketLoader(spec.loader, self.brackets[name])  # type: ignore[assignment]
         return spec
+
+
+_FINDER = _BracketFinder()
 
 
 class _BracketLoader:
     """Has the methods of the loader that it wraps, and no others, since Python chooses by those."""
 
-    def __init__(self, loader: Any, finder: _BracketFinder) -> None:
+    def __init__(self, loader: Any, brackets: list[Bracket]) -> None:
         self._loader = loader
-        self._finder = finder
+        self._brackets = brackets
 
     def __getattr__(self, name: str) -> Any:
-        attribute = getattr(self._loader, name)
+        attribute = getattr(object.__getattribute__(self, "_loader"), name)
         # When another library has hooked the module, wrapt 1.12 and 1.13 load it with load_module.
         return {"exec_module": self._execute, "load_module": self._load}.get(name, attribute)
 
     def _execute(self, module: Any) -> None:
         module.__loader__ = module.__spec__.loader = self._loader
-        self._bracket(module, lambda: self._loader.exec_module(module))
+        self._bracket(module, self._loader.exec_module, module)
 
     def _load(self, name: str) -> Any:
-        return self._bracket(ModuleType(name), lambda: self._loader.load_module(name))
+        return self._bracket(ModuleType(name), self._loader.load_module, name)
 
-    def _bracket(self, module: ModuleType, load: Callable[[], Any]) -> Any:
-        self._finder.begin(module)
+    def _bracket(self, module: ModuleType, load: Callable[[Any], Any], argument: object) -> Any:
+        brackets, worked = self._brackets.copy(), False
+        for begin, _ in reversed(brackets):
+            begin(module)
         try:
-            return load()
+            loaded = load(argument)
+            worked = True
         finally:
-            self._finder.end()
+            for _, end in brackets:
+                end(worked)
+        return loaded

@@ -75,8 +75,11 @@ class _HookState:
         if isinstance(self.hook, After):
             imports.after_import(self.hook.module, self._on_imported)
         else:
-            end = self._patches.undo if isinstance(self.hook, During) else lambda: None
-            imports.around_import(self.hook.module, self._apply, end)
+            imports.around_import(self.hook.module, self._apply, self._on_import_ended)
+
+    def _on_import_ended(self, worked: bool) -> None:
+        if isinstance(self.hook, During):
+            self._patches.undo()
 
     def _on_imported(self, module: ModuleType) -> None:
         self._listening = False

@@ -42,6 +42,7 @@ FIXES = [
     fix("b", After("toy", "__main__:prefix_b")),
     fix("needless", After("toy", "__main__:needless")),
     fix("idle", After("toy", "__main__:idle")),
+    fix("submodule", After("json.tool", "__main__:lend")),
     fix("unknown", After("toy", "__main__:prefix_b", ["greet", "_private"])),
     fix("during", During("toy", "__main__:lend")),
 ]
@@ -146,10 +147,14 @@ def test_a_module_that_replaces_itself_is_read_again(check):
 
 def test_a_hooked_module_keeps_its_own_loader(check):
     check("""
-        import pkgutil
+        import importlib.util, pkgutil
         on("a")
+        assert importlib.util.find_spec("toy").origin.endswith("toy.py")
         import toy
         assert b"Greets" in pkgutil.get_data("toy", "toy.py")
+        on("submodule")
+        import json.tool
+        assert sys.lent and pkgutil.get_data("json.tool", "tool.py")
     """)
 
 
@@ -176,6 +181,20 @@ def test_a_before_hook_runs_beside_another_librarys_hook(check, order):
         assert not hasattr(sys, "lent")
     """
     assert check(script, *order.split(), toy="import sys\nprint(sys.lent)").stdout == "1\n2\n"
+
+
+def test_a_hook_waits_for_an_import_that_works(check):
+    script = """
+        import contextlib
+        on("a")
+        with contextlib.suppress(AttributeError):
+            import toy
+        assert registry.status("a").state == "waiting"
+        sys.ready = True
+        import toy
+        assert toy.greet("x") == "a x!"
+    """
+    check(script, toy=TOY + "import sys; sys.ready")
 
 
 def test_a_hook_that_changes_nothing_is_not_applied(check):
