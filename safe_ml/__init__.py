@@ -22,6 +22,7 @@ if TYPE_CHECKING:
         SafeMultiWorkerMirroredStrategy as SafeMultiWorkerMirroredStrategy,
     )
     from safe_ml._fixes.thread_budget.api import limit_threads as limit_threads
+    from safe_ml._fixes.torch_loader.api import SafeTorchDataLoader as SafeTorchDataLoader
     from safe_ml._limits.budget import thread_budget as thread_budget
 
 __version__ = "0.1.0"
@@ -35,6 +36,7 @@ _LAZY = {
     "SafeDataLoader": ("_fixes.mxnet_loader.api", "mxnet"),
     "SafeMirroredStrategy": ("_fixes.strategy_pools.api", "tensorflow"),
     "SafeMultiWorkerMirroredStrategy": ("_fixes.strategy_pools.api", "tensorflow"),
+    "SafeTorchDataLoader": ("_fixes.torch_loader.api", "torch"),
     "guard_s3_exit": ("_fixes.s3_exit.api", None),
     "limit_threads": ("_fixes.thread_budget.api", "tensorflow"),
     "shared_iterator": ("_fixes.iterator_handles.api", "tensorflow"),

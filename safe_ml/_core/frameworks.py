@@ -18,13 +18,17 @@ class Framework(NamedTuple):
 FRAMEWORKS = (
     Framework(
         "tensorflow",
-        r"(intel_)?tensorflow(_(cpu|gpu|rocm|macos|aarch64|cpu_aws|intel))?|tf_nightly(_[cg]pu)?",
+        r"((intel|nvidia)_)?tensorflow(_(cpu|gpu|rocm|macos|aarch64|cpu_aws|intel|avx512|directml))?"
+        r"|tf_nightly(_(cpu|gpu|rocm|intel|macos))?",
         "safe_ml.tensorflow",
     ),
     Framework("tensorflow_io", r"tensorflow_io(_nightly)?", "safe_ml.tensorflow_io"),
     Framework("keras", r"keras(_nightly)?"),
     Framework("tf_keras", r"tf_keras"),
     Framework("mxnet", r"mxnet(_(cu\d+)?(mkl|native)?)?", "safe_ml.mxnet"),
+    Framework("torch", r"torch", "safe_ml.torch"),
+    Framework("ray", r"ray"),
+    Framework("boto3", r"boto3"),
     Framework("jax", r"jax"),
     Framework("numpy", r"numpy"),
 )

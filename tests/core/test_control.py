@@ -21,6 +21,11 @@ ALL = {
     "keras-graph-leak",
     "generator-leak",
     "keras-workers",
+    "s3-filesystem",
+    "torch-loader",
+    "ray-workers",
+    "heap-trim",
+    "fork-hang",
 }
 
 
@@ -66,7 +71,8 @@ def test_autopatch_imports_no_framework_and_only_waits():
     script = f"""
         {AUTOPATCH}
         import sys
-        assert not {{"tensorflow", "tensorflow_io", "keras", "mxnet", "jax", "numpy"}} & set(sys.modules)
+        from safe_ml._core.frameworks import FRAMEWORKS
+        assert not {{framework.name for framework in FRAMEWORKS}} & set(sys.modules)
         print(*{{fix.state for fix in safe_ml.status().values()}})
     """
     assert run(script).stdout == "waiting\n"
@@ -78,6 +84,8 @@ def test_autopatch_imports_no_framework_and_only_waits():
         ("from safe_ml import SafeMirroredStrategy", "tensorflow"),
         ("from safe_ml import IteratorRecoveryHook", "tensorflow"),
         ("from safe_ml import SafeDataLoader", "mxnet"),
+        ("from safe_ml import SafeTorchDataLoader", "torch"),
+        ("import safe_ml.torch.nn", "torch"),
         ("import safe_ml.tensorflow.keras", "tensorflow"),
         ("import safe_ml.tensorflow_io", "tensorflow-io"),
         ("from safe_ml.mxnet.gluon.data import DataLoader", "mxnet"),
