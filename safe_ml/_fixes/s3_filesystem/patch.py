@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import mmap
 import os
 import sys
 from importlib.util import find_spec
@@ -133,9 +134,9 @@ def _read(read: Callable[[Any, int], Any], file: Any, n: int = -1) -> Any:
     return data
 
 
-def _read_line(read_line: Callable[[Any], Any], file: Any) -> Any:
+def _read_line(read_line: Callable[..., Any], file: Any, *args: Any, **kwargs: Any) -> Any:
     """TensorFlow takes an error in the middle of a line for the end of the file."""
-    line = read_line(file)
+    line = read_line(file, *args, **kwargs)
     if READ_FAILURE in file.__dict__:
         from tensorflow.python.framework.errors_impl import exception_type_from_error_code
 
@@ -175,8 +176,15 @@ def _load_ops(load: Callable[[Any], Any], loader: Any) -> Any:
 
 def _check_endpoint() -> None:
     endpoint = os.environ.get("S3_ENDPOINT", "")
-    if endpoint and "://" not in endpoint and os.environ.get("S3_USE_HTTPS") == "0":
-        FIX.report.warn(
-            "tensorflow-io ignores S3_USE_HTTPS=0, and will try https for a minute on each request. "
-            "Put http:// at the start of S3_ENDPOINT."
-        )
+    if not endpoint or "://" in endpoint or os.environ.get("S3_USE_HTTPS") != "0":
+        return
+    library = _tensorflow_io_plugin()
+    if not library or not os.path.exists(library):
+        return
+    # A release that reads the variable has its name.
+    with open(library, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as image:
+        if image.find(b"S3_USE_HTTPS") < 0:
+            FIX.report.warn(
+                "tensorflow-io ignores S3_USE_HTTPS=0, and will try https for a minute on each request. "
+                "Put http:// at the start of S3_ENDPOINT."
+            )

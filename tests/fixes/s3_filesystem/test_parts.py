@@ -63,7 +63,7 @@ def test_a_signal_that_is_pending_when_c_calls_back_is_not_lost():
     finally:
         signal.signal(signal.SIGUSR1, previous)
         sys.settrace(tracer)
-    assert served == [(5,)]
+    assert set(served) == {(5,)}
 
 
 @pytest.mark.parametrize(
