@@ -8,7 +8,17 @@ import sys
 import threading
 
 import torch
-from loaders import LARGE, SMALL, Filled, descriptors, in_child, is_filled, succeeded, wait_until_idle
+from loaders import (
+    LARGE,
+    SMALL,
+    Filled,
+    descriptors,
+    in_child,
+    is_filled,
+    keep_index_pipes_open,
+    succeeded,
+    wait_until_idle,
+)
 from torch.utils.data import DataLoader
 
 from tests.in_script import main, raises, same, scenario
@@ -67,6 +77,7 @@ def killed_worker():
     handler = signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     try:
         (worker,) = batches._workers
+        keep_index_pipes_open(batches)
         wait_until_idle(batches)
         worker.kill()
         with raises(RuntimeError, f"worker 0 (pid {worker.pid}) was killed by SIGKILL"):

@@ -57,6 +57,12 @@ def wait_until_idle(batches):
     time.sleep(0.2)
 
 
+def keep_index_pipes_open(batches):
+    """On Python 3.7, PyTorch's last message to a dead worker may otherwise print a BrokenPipeError."""
+    for queue in batches._index_queues:
+        os.dup(queue._reader.fileno())
+
+
 def in_child(function):
     """Start a forked child that fails unless `function` returns something true."""
     child = multiprocessing.get_context("fork").Process(target=lambda: os._exit(0 if function() else 1))

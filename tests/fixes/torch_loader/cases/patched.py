@@ -18,6 +18,7 @@ from loaders import (
     descriptors,
     in_child,
     is_filled,
+    keep_index_pipes_open,
     storage,
     succeeded,
 )
@@ -200,6 +201,7 @@ def worker_killed_while_the_loop_waits():
 
     def read():
         batches = iter(DataLoader(range(4), num_workers=1, collate_fn=die, timeout=1))
+        keep_index_pipes_open(batches)
         waiting.set()
         while not errors:
             try:
