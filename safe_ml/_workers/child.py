@@ -32,6 +32,8 @@ class Job:
     """multiprocessing's default, if None."""
     fixes: Sequence[str] = ()
     """What a worker in a fresh interpreter turns on before it imports the main module."""
+    ends_as_in_stock_pool = False
+    """Whether a worker keeps the SIGTERM handler that it inherits, and ends on SystemExit."""
 
     def before_start(self) -> None:
         """Runs in the parent, before each worker starts."""
@@ -48,6 +50,8 @@ class Job:
 
 def main(job: Job, end: socket.socket, lifeline: socket.socket) -> None:
     _reset_signals()
+    if not job.ends_as_in_stock_pool:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
     _stop_preempting()
     for each in (end, lifeline):
         channel.make_private(each)
@@ -61,9 +65,7 @@ def main(job: Job, end: socket.socket, lifeline: socket.socket) -> None:
 
 
 def _reset_signals() -> None:
-    # Ctrl-C is the parent's to handle, and its handler for SIGTERM is not meant for workers.
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle.
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
     # A library's handler may turn a crash into a plain exit. Python's says where it was and keeps the signal.
     faulthandler.disable()
@@ -111,6 +113,8 @@ def _answer(job: Job, end: socket.socket, blocks: dict[int, memory.Block]) -> No
             package.write(memory.address_of(inline))
             reply = Reply(package.structure, inline)
     except BaseException as error:
+        if isinstance(error, SystemExit) and job.ends_as_in_stock_pool:
+            raise
         reply = Reply(error=Relayed(error))
     if descriptor is not None:
         reply = reply._replace(has_new_block=True)

@@ -35,6 +35,7 @@ class Dispatcher:
         self._idle: list[Worker] = []
         self.stopping = False
         self._draining = False
+        self._drained_pool: object = None
         self._wake_sender, self._wake_receiver = channel.private_pair()
         self._thread = threading.Thread(target=self._run, name="safe_ml-dispatcher", daemon=True)
 
@@ -71,7 +72,9 @@ class Dispatcher:
         with contextlib.suppress(OSError):  # Enough wake-ups are pending, or the thread has stopped.
             self._wake_sender.send(b"!", socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
 
-    def drain(self) -> None:
+    def drain(self, pool: object) -> None:
+        """Keeps `pool` alive meanwhile. Its collection would kill workers that may hold a lock or a file."""
+        self._drained_pool = pool
         self._draining = True
         self._wake()
 
@@ -96,12 +99,15 @@ class Dispatcher:
                 self._hand_out()
                 if self._draining and not self.backlog and not any(each.is_busy for each in self.workers):
                     break
+                if not self.workers:  # Nothing ends this wait unless the pool is used or collected.
+                    self._drained_pool = None
                 self._collect()
         except BaseException as error:
             self.failure = error
         finally:
             self.stopping = True
             self._end_workers()
+            self._drained_pool = None
 
     def _hand_out(self) -> None:
         while self.backlog:
@@ -143,6 +149,7 @@ class Dispatcher:
             return
         task = worker.take_task()
         self._idle.append(worker)
+        self._hand_out()  # First, because a task's queue may take time to unpack what it is given.
         if task:
             task.outcome.put(outcome)
 

@@ -14,6 +14,8 @@ from safe_ml._workers.child import Job
 class CallJob(Job):
     """A request is a pickled ``(function, args)``. `read_result` gives what the call returned."""
 
+    ends_as_in_stock_pool = True
+
     def __init__(self, context: Any, initializer: Callable[[], object]) -> None:
         self.start_method = context.get_start_method()
         self._initializer = initializer

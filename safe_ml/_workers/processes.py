@@ -31,7 +31,7 @@ class ProcessPool(Pool[bytes, Parcel]):
         self._spare_slots = depth // count + 1
         self._on_death = on_death
         self._lock = threading.Lock()
-        # It never refers to the job, so a job that refers to this pool's owner can still be collected.
+        # Until it drains it has no reference to the job, which may refer to this pool's owner.
         self._dispatcher = Dispatcher()
         # Unlike weakref.finalize, this runs before multiprocessing's own clean-up, and in its children.
         self._stop = Finalize(self, self._dispatcher.stop, exitpriority=15)
@@ -58,7 +58,7 @@ class ProcessPool(Pool[bytes, Parcel]):
 
     def drain(self) -> None:
         """Let the workers end once the tasks submitted so far are done. Submit no more."""
-        self._dispatcher.drain()
+        self._dispatcher.drain(self)
 
     def join(self) -> None:
         """Wait until a drained or closed pool's workers have gone."""

@@ -11,12 +11,12 @@ from multiprocessing.reduction import ForkingPickler
 from typing import TYPE_CHECKING, Any, Callable
 
 from safe_ml._fixes.keras_workers import FIX
+from safe_ml._workers.memory import Parcel
 from safe_ml._workers.pool_adapter import read_result
 from safe_ml._workers.processes import ProcessPool
 from safe_ml._workers.tasks import Task
 
 if TYPE_CHECKING:
-    from safe_ml._workers.memory import Parcel
     from safe_ml._workers.pool_adapter import CallJob
     from safe_ml._workers.worker import ProcessTask
 
@@ -51,6 +51,7 @@ class PoolAdapter:
             lambda: f"batch {args[-1]}" if repeatable and args else "a batch of a generator",
             repeatable,
         )
+        task.outcome = _UnpicklingQueue()
         with contextlib.suppress(RuntimeError):  # The pool has stopped, which the reader is to hear of.
             self.supervised.submit(task)
         return AsyncResult(self.supervised, task)
@@ -72,6 +73,21 @@ class PoolAdapter:
 
 def _report_death(message: str) -> None:
     FIX.report.recovered(f"Keras data {message}")
+
+
+class _UnpicklingQueue(queue.SimpleQueue):  # type: ignore[type-arg]
+    """Unpickles a result as it arrives, as stock does: a PyTorch tensor needs its worker alive for that.
+
+    The value goes in a tuple, so that one which is an exception is not taken for a failure.
+    """
+
+    def put(self, outcome: object, *_: Any, **__: Any) -> None:
+        if isinstance(outcome, Parcel):
+            try:
+                outcome = (read_result(outcome),)
+            except Exception as error:
+                outcome = error
+        super().put(outcome)
 
 
 class AsyncResult:
@@ -112,21 +128,15 @@ class AsyncResult:
             return True
         pool, task = pending
         try:
-            outcome = pool.poll(task, seconds)
+            outcome: Any = pool.poll(task, seconds)
         except queue.Empty:
             return False
         except Exception as error:
             self._error = None if pool.closed else error
         else:
-            self._open(outcome)
+            if isinstance(outcome, BaseException):
+                self._error = outcome
+            else:
+                (self._value,) = outcome
         self._pending = None
         return True
-
-    def _open(self, outcome: Parcel | BaseException) -> None:
-        if isinstance(outcome, BaseException):
-            self._error = outcome
-            return
-        try:
-            self._value = read_result(outcome)
-        except Exception as error:
-            self._error = error

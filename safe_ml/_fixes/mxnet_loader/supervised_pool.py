@@ -296,6 +296,8 @@ class _Forwarder:
 
 
 class _CallJob(LoaderJob):
+    ends_as_in_stock_pool = True
+
     def __init__(self, initializer: Callable[[], object] | None) -> None:
         super().__init__()
         self._initializer = initializer

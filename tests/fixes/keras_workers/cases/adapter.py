@@ -1,6 +1,11 @@
 """The adapter's promises to code that expects a multiprocessing.Pool. It needs no framework."""
 
+import gc
 import multiprocessing
+import os
+import signal
+import sys
+import threading
 import time
 
 from safe_ml._fixes.keras_workers.pool_adapter import PoolAdapter
@@ -8,8 +13,27 @@ from safe_ml._workers.pool_adapter import CallJob
 from tests.in_script import eventually, main, raises, same, scenario
 
 
-def open_pool(job_class=CallJob):
-    return PoolAdapter(2, job_class(multiprocessing.get_context("fork"), int), repeatable=True)
+LOCK, STARTED, GO = multiprocessing.Lock(), multiprocessing.Semaphore(0), multiprocessing.Semaphore(0)
+
+
+def open_pool(job_class=CallJob, size=2, repeatable=True):
+    return PoolAdapter(size, job_class(multiprocessing.get_context("fork"), int), repeatable=repeatable)
+
+
+def wait_for_go():
+    STARTED.release()
+    return GO.acquire(timeout=60)
+
+
+def hold_the_lock():
+    with LOCK:
+        wait_for_go()
+
+
+def pipe_with_a_message():
+    reader, writer = multiprocessing.Pipe()
+    writer.send("hello")
+    return reader
 
 
 class TwoArguments(Exception):
@@ -74,6 +98,63 @@ def a_failure_to_start_reaches_the_reader():
 
     with raises(OSError, "Cannot allocate memory"):
         open_pool(CannotFork).apply_async(int).get(60)
+
+
+@scenario
+def a_call_in_progress_outlives_its_closed_pool():
+    """Keras 2 drops the batches that it has prefetched, at the end of every epoch."""
+    pool = open_pool()
+    result = pool.apply_async(hold_the_lock)
+    assert STARTED.acquire(timeout=60)
+    pool.close()
+    del pool, result
+    gc.collect()
+    GO.release()
+    assert LOCK.acquire(timeout=10), "the worker was killed while it held the lock"
+    eventually(lambda: not multiprocessing.active_children())
+
+
+@scenario
+def a_closed_pool_that_lost_every_worker_leaves_no_thread():
+    before = set(threading.enumerate())
+    pool = open_pool(size=1)
+    results = [pool.apply_async(os._exit, (1,)) for _ in range(2)]
+    pool.close()
+    del pool, results
+    eventually(lambda: set(threading.enumerate()) <= before)
+
+
+@scenario
+def a_result_that_needs_its_worker_can_be_read_late():
+    """A descriptor is fetched from the process that pickled it, as that of a PyTorch tensor is."""
+    pool = open_pool()
+    result = pool.apply_async(pipe_with_a_message)
+    pool.close()
+    pool.join()
+    same(result.get().recv(), "hello")
+
+
+def terminated_while_busy(handler):
+    previous = signal.signal(signal.SIGTERM, handler)
+    pool = open_pool(size=1, repeatable=False)
+    signal.signal(signal.SIGTERM, previous)
+    result = pool.apply_async(wait_for_go)
+    assert STARTED.acquire(timeout=60)
+    for worker in multiprocessing.active_children():
+        worker.terminate()
+    pool.close()
+    return result
+
+
+@scenario
+def workers_keep_the_trainers_sigterm_handler():
+    """A scheduler warns every process of a job, whose handler lets the epoch finish."""
+    eventually(lambda: not multiprocessing.active_children())
+    result = terminated_while_busy(lambda *_: GO.release())
+    assert result.get(60)
+    eventually(lambda: not multiprocessing.active_children())
+    with raises(RuntimeError, "exited with status 3"):
+        terminated_while_busy(lambda *_: sys.exit(3)).get(60)
 
 
 if __name__ == "__main__":
