@@ -57,10 +57,13 @@ def _check_that_fixes_can_start() -> None:
 
 def _find_program(word: str) -> str | None:
     """Return the executable that `word` names, or None if it is for Python: an option or a script."""
-    if word.startswith("-") or word.endswith(".py") or os.path.exists(os.path.join(word, "__main__.py")):
+    if word.startswith("-") or os.path.exists(os.path.join(word, "__main__.py")):
         return None
     if os.path.isfile(word):
-        return os.path.join(os.curdir, word) if _is_foreign_program(word) else None
+        is_program = not word.endswith(".py") and _is_foreign_program(word)
+        return os.path.join(os.curdir, word) if is_program else None
+    if os.path.dirname(word) and not shutil.which(word):  # Python also runs a folder inside a zip file.
+        return None
     # Beside our own Python comes last, for an environment that has not been activated.
     program = shutil.which(word) or shutil.which(word, path=os.path.dirname(sys.executable))
     if program is None and not os.path.exists(word):

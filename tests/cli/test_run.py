@@ -4,6 +4,7 @@ import subprocess
 import sys
 import textwrap
 import venv
+import zipfile
 
 import pytest
 
@@ -109,6 +110,18 @@ def test_a_python_script_wins_over_a_command_of_its_name(tmp_path, name):
     (tmp_path / name).parent.mkdir(exist_ok=True)
     write(tmp_path, name, f"#!/no/such/python\n{STATE}").chmod(0o755)
     assert run_command([*RUN, "env"], cwd=tmp_path).stdout == "waiting\n"
+
+
+def test_a_folder_inside_a_zip_file_is_for_python(tmp_path):
+    with zipfile.ZipFile(tmp_path / "jobs.zip", "w") as archive:
+        archive.writestr("train/__main__.py", STATE)
+    assert run_command([*RUN, "jobs.zip/train"], cwd=tmp_path).stdout == "waiting\n"
+
+
+def test_a_command_on_the_path_may_end_in_py(tmp_path):
+    (tmp_path / "bin").mkdir()
+    write(tmp_path / "bin", "tool.py", f'#!/bin/sh\nexec "{sys.executable}" -c "{STATE}"').chmod(0o755)
+    assert run_command([*RUN, "tool.py"], cwd=tmp_path, env={"PATH": tmp_path / "bin"}).stdout == "waiting\n"
 
 
 def test_a_command_does_not_inherit_pythons_ignored_signals():
