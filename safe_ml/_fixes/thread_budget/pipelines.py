@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import threading
 from typing import TYPE_CHECKING, Any, Callable, NamedTuple
 
 from tensorflow.python.data.ops import dataset_ops
@@ -61,6 +62,14 @@ def plan(
         RESERVATIONS.release(stage)  # An earlier limit_threads counted these same threads.
     needs = demand.demand_of(stages, visible)
     room = RESERVATIONS.room(tasks, traced_function())
+    if (
+        eager
+        and room.iterators
+        and (needs.interleaving or needs.hidden)
+        and room.free < needs.interleaving + 2 * SPARE
+    ):
+        _free_unreachable_iterators()
+        room = RESERVATIONS.room(tasks)
     if asked_to_shrink:  # Stock's sizes are then kept only if they leave room for other iterators.
         room = room._replace(on_stock=room.on_stock // 2)
     drop_autotuner = not asked_to_shrink and _is_better_without_autotuner(dataset, needs, room, visible)
@@ -105,7 +114,7 @@ def refuse_if_hopeless(threads: Threads, limits: Limits, tasks: TaskLimit) -> No
     needed = threads.certain + (SPARE if RESERVATIONS.room(tasks).iterators >= _MANY_ITERATORS else 1)
     if not context.executing_eagerly() or needed <= RESERVATIONS.certain_room(tasks):
         return
-    gc.collect()  # Iterators that only a cycle holds still have their threads.
+    _free_unreachable_iterators()
     tasks = RESERVATIONS.limits(fresh=True).tasks or tasks
     room, free = RESERVATIONS.room(tasks), RESERVATIONS.certain_room(tasks)
     # Stock makes this iterator too if its pool fits, and the program may never read it.
@@ -145,10 +154,18 @@ def _fit_interleaves(
         or demand.VERSION < (2, 3)
     ):
         return dataset._variant_tensor, needs
-    rebuilt = interleave.rebuild_to_fit(dataset, room.less(2 * SPARE), needs.interleaves, hidden, limits)
+    rebuilt = interleave.rebuild_to_fit(
+        dataset, room.less(min(2 * SPARE, room.free // 4)), needs.interleaves, hidden, limits
+    )
     if rebuilt is None:
         return dataset._variant_tensor, needs
     return rebuilt[0], needs._replace(interleaving=rebuilt[1], certain=0)
+
+
+def _free_unreachable_iterators() -> None:
+    """Those that only a cycle holds still have their threads. On one of those threads, this would hang."""
+    if threading.get_ident() == threading.main_thread().ident:
+        gc.collect()
 
 
 def users_pool(dataset: Any, stages: list[Any], needs: demand.Demand) -> int | None:

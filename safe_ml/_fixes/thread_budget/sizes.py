@@ -127,5 +127,5 @@ def fit_interleave(stock: Interleave, room: Room, *, needed_calls: int, margin: 
     more_calls = room.free - margin - bare.threads()
     if more_calls < 0:
         return stock.sequential()
-    wanted = max(needed_calls, min(room.spare - bare.threads(), USUAL_CALLS))
+    wanted = max(needed_calls, min((room.spare - bare.threads()) // 4, USUAL_CALLS))
     return bare._replace(calls=min(stock.calls, bare.calls + more_calls, max(wanted, bare.calls)))

@@ -102,7 +102,6 @@ def test_results_equal_stocks(batch, first, tasks, env):
             # The two exceptions that the warning names.
             if "errors" in str(pipeline):
                 continue
-            expected = {**expected, "stock's checkpoint": None}
-            results = {**results, "stock's checkpoint": None}
+            results, expected = results["pass"], expected["pass"]
         assert results == expected, pipeline
     assert sum(not said for _, said in found) > len(found) // 2

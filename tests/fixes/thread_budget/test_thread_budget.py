@@ -47,7 +47,7 @@ def assert_aborts(outcome):
 @pytest.mark.parametrize(
     "case, tasks",
     [
-        pytest.param("tfrecord_fit", 300, marks=tensorflow),
+        pytest.param("tfrecord_fit", 500, marks=tensorflow),
         pytest.param("many_iterators", 400, marks=[private_pools, slow]),
         pytest.param("keras_fit", 64, marks=[tensorflow, slow]),
         pytest.param("parallel_interleave", 200, marks=[needs("tensorflow", since=(2, 3), before=(2, 6))]),

@@ -84,6 +84,7 @@ def resumed(data, path):
         iterator = iter(data)
         list(itertools.islice(iterator, 2))
         tf.train.Checkpoint(iterator=iterator).write(path)
+        del iterator
     iterator = iter(data)
     tf.train.Checkpoint(iterator=iterator).restore(path)
     return iterator
