@@ -20,8 +20,8 @@ _FUTEX_CALLS = {"x86_64": "202", "aarch64": "98", "ppc64le": "221"}
 # From linux/futex.h: FUTEX_WAIT_PRIVATE and FUTEX_WAIT_BITSET_PRIVATE, on either clock.
 _PRIVATE_WAITS = {0x80, 0x89, 0x180, 0x189}
 _FRAMEWORKS = {"tensorflow": "TensorFlow", "tensorflow_core": "TensorFlow", "jax": "JAX", "jaxlib": "JAX"}
-# Enough for the few frames between the autotuner's loop and its wait.
-_WORDS_OF_AUTOTUNER_STACK = 128
+# Enough for the few frames between a framework's own code and its wait.
+_WORDS_OF_STACK = 128
 
 
 class Wait(NamedTuple):
@@ -76,8 +76,7 @@ def find_stuck(waits: dict[str, Wait], first_thread: int) -> Stuck | None:
     if first_thread not in tops:
         return None
     top = tops[first_thread]
-    # JAX's compiled calls have no Python frame. On x86-64, the stack's top word is who asked to wait.
-    in_jaxlib = Stuck("JAX", top) if "/jaxlib/" in _callers(first, 1)[0] else None
+    in_jaxlib = Stuck("JAX", top) if _waits_in_jaxlib(first) else None
     if first.is_timed:
         polls = any("block_until_ready" in name for name in top.f_code.co_names)
         return in_jaxlib if polls and not _handles_signals() else None
@@ -91,8 +90,19 @@ def _handles_signals() -> bool:
     return any(callable(each) and each is not signal.default_int_handler for each in handlers)
 
 
+def _waits_in_jaxlib(wait: Wait) -> bool:
+    """JAX's compiled calls have no Python frame, so this goes by the return addresses on the stack."""
+    callers = _callers(wait, _WORDS_OF_STACK)
+    if "/jaxlib/" in callers[0]:
+        return True
+    # Deeper words may be stale. A Python lock is never a condition variable, and leaves its own address.
+    names = " ".join(callers)
+    is_python_lock = "PyThread_acquire_lock" in names or "_PySemaphore_Wait" in names
+    return "/jaxlib/" in names and "'pthread_cond_wait'" in names and not is_python_lock and not wait.is_timed
+
+
 def _is_autotuner(wait: Wait) -> bool:
-    return any("Model12OptimizeLoop" in each for each in _callers(wait, _WORDS_OF_AUTOTUNER_STACK))
+    return any("Model12OptimizeLoop" in each for each in _callers(wait, _WORDS_OF_STACK))
 
 
 def _modules(top: FrameType) -> list[str]:

@@ -4,17 +4,18 @@ from pathlib import Path
 import pytest
 
 from tests.helpers import AUTOPATCH, needs, record_proof, run
-from tests.scenarios import names, play_once
+from tests.scenarios import play_once
 
 EPOCHS = Path(__file__).parent / "cases" / "epochs.py"
+HARDER = ("while_epochs_are_cut_short", "in_a_fit")
 SMALL_TOPS = {"MALLOC_TRIM_THRESHOLD_": 4 << 20}
 pytestmark = pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs glibc")
 tensorflow_2 = needs("tensorflow", since=(2,))
 
 
-def patched():
+def patched(*scenarios):
     # glibc leaves up to 64 MiB at the top of each thread's arena, by chance. This takes the chance out.
-    return play_once(EPOCHS, *names(EPOCHS), **SMALL_TOPS)
+    return play_once(EPOCHS, *scenarios or ["after_whole_epochs"], **SMALL_TOPS)
 
 
 @tensorflow_2
@@ -24,9 +25,10 @@ def test_a_finished_epoch_gives_its_buffer_back():
 
 
 @tensorflow_2
-@pytest.mark.parametrize("name", ["while_epochs_are_cut_short", "in_a_fit"])
+@pytest.mark.slow
+@pytest.mark.parametrize("name", HARDER)
 def test_one_buffer_is_held_at_a_time(name):
-    assert patched()[name] < 1.5
+    assert patched(*HARDER)[name] < 1.5
 
 
 @tensorflow_2
