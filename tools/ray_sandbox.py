@@ -17,13 +17,15 @@ from pathlib import Path
 
 from tools.big_host import big_host
 
-OFFLINE = {
+_VARIABLES = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_USAGE_STATS_REPORT_URL": "off",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     "AWS_EC2_METADATA_DISABLED": "true",
     "NO_GCE_CHECK": "true",
     "RAY_raylet_start_wait_time_s": "120",
+    # At Ray's default of 15, any other load on the machine starves the workers.
+    "RAY_worker_niceness": "0",
 }
 
 
@@ -49,7 +51,7 @@ def ray_sandbox(inside=()):
     os.chmod(home, 0o777)
     # Without this file Ray asks the cloud's metadata address, even with usage statistics off.
     Path(home, "ray_bootstrap_config.yaml").write_text("max_workers: 0\n")
-    variables = {**OFFLINE, "HOME": home, "RAY_TMPDIR": home}
+    variables = {**_VARIABLES, "HOME": home, "RAY_TMPDIR": home}
     # Last, because `inside` may set another HOME.
     return [*private_network(), *inside, "env", *(f"{name}={value}" for name, value in variables.items())]
 

@@ -31,10 +31,10 @@ def require(available, what):
         pytest.skip(f"needs {what}")
 
 
-def run_in(folder, command, script, program="train.py", **env):
+def run_in(folder, command, script, program=CASES / "train.py", **env):
     """Run `command` in a folder, first on PATH, that has `script` as job.sh and `program` as train.py."""
     (folder / "job.sh").write_text(script)
-    (folder / "train.py").write_text((CASES / program).read_text())
+    (folder / "train.py").write_text(program.read_text())
     path = os.pathsep.join([str(folder), os.path.dirname(sys.executable), os.environ["PATH"]])
     env = {"PATH": path, "PYTHONPATH": ROOT, **OPEN_MPI, **env}
     return run_command(command, env=env, cwd=folder, timeout=600)
