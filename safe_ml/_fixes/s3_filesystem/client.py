@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+# boto3 needs this module, which can no longer be imported if the first use of S3 is in an exit handler.
+import concurrent.futures.thread  # noqa: F401
 import contextlib
 import os
 import re
