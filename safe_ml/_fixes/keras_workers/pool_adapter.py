@@ -81,13 +81,13 @@ class _UnpicklingQueue(queue.SimpleQueue):  # type: ignore[type-arg]
     The value goes in a tuple, so that one which is an exception is not taken for a failure.
     """
 
-    def put(self, outcome: object, *_: Any, **__: Any) -> None:
-        if isinstance(outcome, Parcel):
+    def put(self, item: object, block: bool = True, timeout: float | None = None) -> None:
+        if isinstance(item, Parcel):
             try:
-                outcome = (read_result(outcome),)
+                item = (read_result(item),)
             except Exception as error:
-                outcome = error
-        super().put(outcome)
+                item = error
+        super().put(item)
 
 
 class AsyncResult:
