@@ -43,7 +43,7 @@ def _describe(diagnosis: Diagnosis) -> Iterator[str]:
         if faults:
             yield f"\n{heading}"
         for fault in faults:
-            yield row(fault.fix, f"{fault.why[0].upper()}{fault.why[1:].rstrip('.')}.", _NAME_WIDTH)
+            yield row(fault.fix, _sentence(fault.why), _NAME_WIDTH)
             if severity != IF_USED:
                 yield row("", f"Fix: {fault.remedy}", _NAME_WIDTH)
     yield "\nLimits"
@@ -53,6 +53,11 @@ def _describe(diagnosis: Diagnosis) -> Iterator[str]:
         yield row(name.replace("_", "-"), version, _NAME_WIDTH)
     if diagnosis.faults:
         yield "\n" + paragraph(HOW_TO_APPLY)
+
+
+def _sentence(text: str) -> str:
+    starts_with_code = not {"_", "."}.isdisjoint(text.split()[0])
+    return (text if starts_with_code else text[0].upper() + text[1:]).rstrip(".") + "."
 
 
 def _describe_limits(diagnosis: Diagnosis) -> Iterator[tuple[str, str]]:

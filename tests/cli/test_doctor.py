@@ -82,12 +82,20 @@ def test_a_cpu_limit_slows_and_each_number_has_its_source(doctor):
     assert findings["jobs"] == {"value": 3, "source": "SAFE_ML_JOBS"}
 
 
-def test_a_healthy_machine_gets_one_line_for_each_feature(doctor):
+def test_a_healthy_machine_gets_one_line_for_each_feature(doctor, tmp_path):
+    (tmp_path / "setuptools.py").touch()  # From Python 3.12 on, MXNet imports only with it.
     installed = ("tensorflow-2.16.2", "tensorflow_io-0.37.1", "mxnet-1.9.1", "torch-2.13.0", "jax-0.4.13")
     status, findings = doctor(*installed)
     assert status == 1 and set(severities(findings).values()) == {"if used"}
     verdict, features, *_ = doctor(text=True)[1].split("\n\n")
     assert verdict == findings["verdict"] and len(features.splitlines()) == 1 + len(findings["faults"])
+
+
+@pytest.mark.skipif(sys.version_info < (3, 12), reason="needs a Python without distutils")
+def test_mxnets_import_crashes_only_without_setuptools(doctor, tmp_path):
+    assert severities(doctor("mxnet-1.9.1")[1])["mxnet-import"] == "crash"
+    (tmp_path / "setuptools.py").touch()
+    assert "mxnet-import" not in fixes(doctor()[1])
 
 
 def test_it_speaks_only_of_what_is_installed(doctor):

@@ -15,7 +15,7 @@ _KERAS_2 = ("keras.src", "keras", "tf_keras.src", "tensorflow.python.keras")
 
 def _risk(versions: Versions) -> Risk | None:
     if versions.get("tensorflow") or versions.get("keras"):
-        return Risk("fit hangs if a multiprocessing worker is killed")
+        return Risk("a killed multiprocessing worker hangs fit")
     return None
 
 

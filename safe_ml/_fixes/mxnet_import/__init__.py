@@ -11,11 +11,13 @@ if TYPE_CHECKING:
 
 
 def _risk(versions: Versions) -> Risk | None:
+    from importlib.util import find_spec
+
     if versions.get("mxnet", ()) < (1, 6):
         return None
     if (1, 24) <= versions.get("numpy", ()) < (2,):
         return Risk("importing MXNet fails, because this NumPy has no np.bool", CRASH)
-    if versions.get("python", ()) >= (3, 12):
+    if versions.get("python", ()) >= (3, 12) and not find_spec("setuptools"):
         return Risk("importing MXNet fails without setuptools, because this Python has no distutils", CRASH)
     return None
 
