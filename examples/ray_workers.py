@@ -21,7 +21,7 @@ class Trainer:
         x = tf.random.stateless_uniform((256, 64), seed=(0, 0))
         model = tf.keras.Sequential([tf.keras.Input((64,)), tf.keras.layers.Dense(64)])
         model.compile("adam", "mse")
-        model.fit(tf.data.Dataset.from_tensor_slices((x, x)).batch(16), verbose=0)
+        model.fit(tf.data.Dataset.from_tensor_slices((x, x)).batch(16), shuffle=False, verbose=0)
         return len(os.listdir("/proc/self/task"))
 
 
