@@ -6,11 +6,14 @@ import sys
 from pathlib import Path
 
 ENVIRONMENTS = {
-    "overhead": ["tf2.15", "newest"],
-    "thread_budget": ["tf2.15", "newest"],
+    "overhead": ["newest"],
+    "thread_budget": ["newest"],
     "mxnet_loader": ["main"],
     "session_run": ["main"],
-    "model_loop": ["tf2.15", "tf2.18"],
+    "model_loop": ["tf2.15"],
+    "heap_trim": ["newest"],
+    "s3_filesystem": ["main"],
+    "torch_loader": ["torch"],
 }
 
 

@@ -53,7 +53,10 @@ def record_proof(fix):
 
 def environment(**extra):
     """The caller's environment, less anything that would steer a fix."""
-    steering = re.compile(r"SAFE_ML_|SLURM_|TF_CONFIG|.*_THREADS$|(PJRT_)?NPROC$")
+    steering = re.compile(
+        r"SAFE_ML_|TF_CONFIG|.*_THREADS$|(PJRT_)?NPROC$|RAY_ADDRESS|SLURM_|PBS_|NCPUS$|LSB_|NSLOTS$|NHOSTS$"
+        r"|PE_HOSTFILE|_CONDOR_|OMPI_COMM_|MPI_LOCAL|HOROVOD_|LOCAL_WORLD_SIZE|TORCHELASTIC_"
+    )
     env = {name: value for name, value in os.environ.items() if not steering.match(name)}
     env.update(AWS_EC2_METADATA_DISABLED="true", CUDA_VISIBLE_DEVICES="-1", PYTHONUNBUFFERED="")
     env.update({name: str(value) for name, value in extra.items()})

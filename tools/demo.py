@@ -15,6 +15,7 @@ from pathlib import Path
 
 from safe_ml._fixes import FIXES
 from tools.big_host import big_host, can_simulate
+from tools.ray_sandbox import can_isolate, ray_sandbox
 from tools.s3_server import find_moto, s3_server
 
 EXAMPLES = Path(__file__).resolve().parent.parent / "examples"
@@ -23,6 +24,15 @@ SECONDS = 120
 ERROR_LINE = re.compile(r"^[\w.]*(Error|Exception)\b|^Timeout|pure virtual|pthread_create\(\) failed")
 # Stock MXNet does not even import here, which would hide the loader's own fault.
 STOCK_NEEDS = {"mxnet-loader": "mxnet-import"}
+OTHER_FRAMEWORKS = {
+    "strategy-pools": "TensorFlow 2.9",
+    "s3-filesystem": "TensorFlow 2.18 and boto3",
+    "torch-loader": "PyTorch",
+    "ray-workers": "Ray",
+}
+TASK_LIMITS = {"thread-budget": 400, "ray-workers": 1200}
+# Its remedy is an error that names the cause, so a traceback is no failure.
+ENDS_A_CHILD = {"fork-hang"}
 
 
 class Unavailable(Exception):
@@ -30,26 +40,29 @@ class Unavailable(Exception):
 
 
 @contextlib.contextmanager
-def stage(fix, old_python):
+def stage(fix, python):
     """Yield the start of the command, the extra variables, and a note on the conditions."""
-    if fix == "strategy-pools":
-        if not old_python:
-            raise Unavailable("needs TensorFlow 2.9 or older")
-        yield [old_python], {}, "TensorFlow 2.9"
-    elif fix == "s3-exit":
-        if not find_moto():
-            raise Unavailable("needs moto_server")
-        with s3_server(find_moto()) as variables:
-            yield [sys.executable], variables, "an S3 server on loopback"
-    elif fix == "thread-budget":
-        if not can_simulate():
-            raise Unavailable("needs a C compiler, to simulate a large host")
-        yield [*big_host(128, 400), sys.executable], {}, "128 simulated CPUs, a real limit of 400 tasks"
-    else:
-        yield [sys.executable], {}, ""
+    if fix in OTHER_FRAMEWORKS and not python:
+        raise Unavailable(f"needs {OTHER_FRAMEWORKS[fix]}: python3 dev.py demo -- {fix}")
+    if fix in TASK_LIMITS and not can_simulate():
+        raise Unavailable("needs a C compiler, to simulate a large host")
+    command, variables, notes = [python or sys.executable], {}, [OTHER_FRAMEWORKS.get(fix)]
+    if fix in TASK_LIMITS:
+        host = big_host(128, TASK_LIMITS[fix])
+        if fix == "ray-workers" and not can_isolate():
+            raise Unavailable("needs a private network namespace")
+        command = [*(ray_sandbox(host) if fix == "ray-workers" else host), *command]
+        notes.append(f"128 simulated CPUs, a real limit of {TASK_LIMITS[fix]} tasks")
+    with contextlib.ExitStack() as stack:
+        if fix.startswith("s3-"):
+            if not find_moto():
+                raise Unavailable("needs moto_server")
+            variables = stack.enter_context(s3_server(find_moto()))
+            notes.append("an S3 server on loopback")
+        yield command, variables, "; ".join(filter(None, notes))
 
 
-def outcome(command, variables):
+def outcome(command, variables, allow_traceback=False):
     """Run a command. Return whether it ended well, and a summary of what it printed."""
     env = {**os.environ, "TF_CPP_MIN_LOG_LEVEL": "2", "AWS_EC2_METADATA_DISABLED": "true", **variables}
     # Files, because a pipe would stay open for as long as any orphaned worker lives.
@@ -64,7 +77,7 @@ def outcome(command, variables):
                 os.killpg(child.pid, signal.SIGKILL)
         printed, complaints = (lines_of(file) for file in (out, err))
     errors = [re.sub(r"^[\w.]+\.(?=\w+:)", "", line) for line in complaints if ERROR_LINE.search(line)]
-    failed = status != 0 or any("Traceback" in line for line in complaints)
+    failed = status != 0 or (not allow_traceback and any("Traceback" in line for line in complaints))
     last = (errors or complaints or printed) if failed else printed
     summary = re.sub(r"^.*?\] (?=Check failed)", "", last[-1]) if last else ""
     return not failed, f"status {128 - status if status < 0 else status}: {summary}"
@@ -81,11 +94,11 @@ def side_by_side(left, right):
         print(f"  {one:<{COLUMN}} | {other}".rstrip(), flush=True)
 
 
-def show(fix, old_python):
+def show(fix, interpreter):
     """Print one example's two outcomes, and return whether the patched run ended well."""
     script = EXAMPLES / f"{fix.replace('-', '_')}.py"
     print(f"\n{fix}: {ast.get_docstring(ast.parse(script.read_text())).splitlines()[0]}", flush=True)
-    with stage(fix, old_python) as (python, variables, note):
+    with stage(fix, interpreter) as (python, variables, note):
         if note:
             print(f"  ({note})")
         patched = [*python, "-m", "safe_ml", "run", str(script)]
@@ -94,7 +107,7 @@ def show(fix, old_python):
             stock_is_fine, before = outcome(patched, dict(variables, SAFE_ML_DISABLE=others))
         else:
             stock_is_fine, before = outcome([*python, str(script)], variables)
-        patched_is_fine, after = outcome(patched, variables)
+        patched_is_fine, after = outcome(patched, variables, fix in ENDS_A_CHILD)
     side_by_side(
         f"stock, {'fine' if stock_is_fine else 'FAILED'}",
         f"patched, {'fine' if patched_is_fine else 'FAILED'}",
@@ -107,14 +120,16 @@ def main():
     names = [fix.name for fix in FIXES]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("fixes", nargs="*", metavar="FIX", help=f"any of: {', '.join(names)}")
-    parser.add_argument("--old-python", help="a Python that has TensorFlow 2.9 or older")
+    parser.add_argument(
+        "--python", action="append", default=[], metavar="FIX=PATH", help="that example's Python"
+    )
     options = parser.parse_args()
     for unknown in set(options.fixes) - set(names):
         parser.error(f"unknown fix {unknown!r}")
-    results = []
+    pythons, results = dict(pair.split("=", 1) for pair in options.python), []
     for name in options.fixes or names:
         try:
-            results.append(show(name, options.old_python))
+            results.append(show(name, pythons.get(name)))
         except Unavailable as reason:
             print(f"  not run: it {reason}")
     print(f"\n{sum(results)} of {len(results)} examples ended well when patched.")
