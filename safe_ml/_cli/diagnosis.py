@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from safe_ml._cli.installed import UNKNOWN, installed_versions
 from safe_ml._core import settings
-from safe_ml._core.fix import CRASH, SLOW, Risk
+from safe_ml._core.fix import CRASH, SLOW
 from safe_ml._core.versions import parse_version
 from safe_ml._fixes import FIXES
 from safe_ml._fixes.thread_budget.sizes import stock_threads
@@ -72,8 +72,6 @@ def _faults_and_obstacles(installed: dict[str, str]) -> tuple[list[Fault], list[
     faults, unfixable = [], []
     for fix in FIXES:
         risk = fix.risk(versions)
-        if isinstance(risk, str):
-            risk = Risk(risk)
         if risk:
             faults.append(Fault(fix.name, risk.why, fix.remedy, risk.severity))
         if risk and fix.name in disabled:

@@ -104,7 +104,7 @@ class Fix:
         remedy: str,
         affected: str,
         symptoms: Sequence[Symptom],
-        risk: Callable[[Versions], Risk | str | None],
+        risk: Callable[[Versions], Risk | None],
         obstacle: Callable[[Versions], tuple[str, str] | None] = lambda _: None,
         check_settings: Callable[[], object] = lambda: None,
         next_step: str = "",

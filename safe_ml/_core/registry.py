@@ -21,6 +21,7 @@ APPLIED = "applied"
 NOT_NEEDED = "not needed"
 DISABLED = "disabled"
 FAILED = "failed"
+_NEVER_ON = "not turned on"
 
 
 class FixStatus(NamedTuple):
@@ -123,13 +124,17 @@ class Registry:
         for fix in fixes:
             self._fixes[fix.name] = fix
             self._hooks[fix.name] = [_HookState(fix, hook) for hook in fix.hooks]
-            self._why_disabled[fix.name] = "not turned on"
+            self._why_disabled[fix.name] = _NEVER_ON
 
     def enabled(self) -> list[str]:
         return [name for name in self._fixes if self.is_enabled(name)]
 
     def is_enabled(self, name: str) -> bool:
         return name not in self._why_disabled
+
+    def turned_off(self) -> list[str]:
+        """The fixes that the user has excluded or undone, as against those that were never on."""
+        return [name for name, why in self._why_disabled.items() if why != _NEVER_ON]
 
     def enable(self, names: Sequence[str], *, strict: bool) -> None:
         for name in names:

@@ -11,7 +11,6 @@ import weakref
 from typing import TYPE_CHECKING, Any, Callable
 
 from safe_ml._core.registry import REGISTRY
-from safe_ml._fixes import FIXES
 from safe_ml._fixes.ray_workers import FIX
 from safe_ml._fixes.ray_workers.in_worker import Choices, portable_functions
 
@@ -74,7 +73,7 @@ def _own_choices() -> Choices:
     choices: Choices = {
         "on": REGISTRY.enabled(),
         # Under safe-ml run, a worker starts with these on.
-        "off": [fix.name for fix in FIXES if _was_turned_off(fix.name)],
+        "off": REGISTRY.turned_off(),
         "variables": {name: value for name, value in os.environ.items() if name.startswith("SAFE_ML_")},
         "revision": _latest["revision"],
     }
@@ -83,7 +82,3 @@ def _own_choices() -> Choices:
         _latest = choices
     FIX.report.decided(f"Ray's workers get {', '.join(choices['on'])}", subject="fixes")
     return choices
-
-
-def _was_turned_off(name: str) -> bool:
-    return not REGISTRY.is_enabled(name) and REGISTRY.status(name).detail != "not turned on"
