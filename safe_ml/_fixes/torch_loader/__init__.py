@@ -9,52 +9,26 @@ from safe_ml._core.fix import After, Fix, Risk, Symptom
 if TYPE_CHECKING:
     from safe_ml._core.fix import Versions
 
+OLDEST = (1, 12)
+
 
 def _risk(versions: Versions) -> Risk | None:
-    if versions.get("torch"):
+    if (versions.get("torch") or ()) >= OLDEST:
         return Risk("DataLoader workers can exhaust descriptors or /dev/shm")
-    return None
-
-
-def _obstacle(versions: Versions) -> tuple[str, str] | None:
-    if versions.get("torch") and versions["torch"] < (1, 12):
-        return "the loader fix needs PyTorch 1.12 or later", "pip install 'torch>=1.12'"
     return None
 
 
 FIX = Fix(
     "torch-loader",
     frameworks=["torch"],
-    hooks=[
-        After(
-            "torch.utils.data.dataloader",
-            ".patch:apply",
-            [
-                "DataLoader._get_iterator",
-                "_MultiProcessingDataLoaderIter._next_data",
-                "_MultiProcessingDataLoaderIter._try_get_data",
-                "_MultiProcessingDataLoaderIter._shutdown_workers",
-                "torch._C:_remove_worker_pids",
-                "torch._C:_VariableFunctions.frombuffer",
-                "torch._utils:ExceptionWrapper",
-                "torch:Tensor.is_nested",
-                "torch.multiprocessing.reductions:SharedCache",
-                "torch._C:StorageBase._weak_ref",
-                "torch._C:StorageBase._expired",
-                "torch._C:StorageBase._free_weak_ref",
-                "torch.multiprocessing.reductions:reduce_storage",
-                "torch.multiprocessing.reductions:reduce_tensor",
-                "multiprocessing.process:_children",
-                "multiprocessing.queues:_ForkingPickler",
-            ],
-        )
-    ],
+    # The hook checks the private names itself, after the version: an older PyTorch is no failure.
+    hooks=[After("torch.utils.data.dataloader", ".patch:apply")],
     cause="DataLoader puts each tensor in a file of its own in /dev/shm, and holds a descriptor for it.",
     remedy="Sends batches through a few reused blocks of memory, and raises if one cannot be sent.",
     affected="PyTorch 1.12.1 and 2.13",
     symptoms=[
         Symptom(
-            "`Too many open files. Communication with the workers is no longer possible`",
+            "`Too many open files. Communication with the workers ...`",
             r"Too many open files\. Communication with the workers",
         ),
         Symptom(
@@ -83,5 +57,4 @@ FIX = Fix(
     ],
     next_step="Tensors that are shared on purpose, or put on a queue of your own, still use /dev/shm.",
     risk=_risk,
-    obstacle=_obstacle,
 )

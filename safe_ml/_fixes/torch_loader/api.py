@@ -11,12 +11,11 @@ if sys.platform != "linux":
 
 from torch.utils.data import DataLoader, dataloader
 
-from safe_ml._core.imports import MissingName, check_names
-from safe_ml._fixes.torch_loader import FIX, iterator
+from safe_ml._core.imports import MissingName
+from safe_ml._fixes.torch_loader import iterator
 
 try:
-    check_names(dataloader, FIX.hooks[0].needs)
-    iterator.check_support()
+    iterator.check_support(dataloader)
 except (MissingName, OSError) as error:
     raise ImportError(f"safe_ml.SafeTorchDataLoader cannot be used: {error}") from error
 

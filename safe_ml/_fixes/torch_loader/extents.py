@@ -8,9 +8,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, NamedTuple
 
-from torch.multiprocessing.reductions import SharedCache
-
-from safe_ml._fixes.torch_loader.storages import WeakStorage
+from safe_ml._fixes.torch_loader.repeats import Repeats
 
 if TYPE_CHECKING:
     from safe_ml._fixes.torch_loader.pickling import Source
@@ -20,11 +18,12 @@ ALIGNMENT = 64
 # Unviewed bytes that are sent to keep stock's storage offsets: with any batch, and with a storage's first.
 _ALWAYS_SPARE = 16 << 10
 _ONCE_SPARE = 4 << 20
-# A storage that returns in batch after batch is shared as on stock if each would copy more than
-# this, or over 8 times what it views, as with a column of a matrix.
-_LARGEST_REPEATED = 64 << 20
+# Copying a storage that returns is wasteful if it takes this many bytes, and either half of the
+# storage or many times what is viewed, as with a column of a matrix.
+_SMALLEST_WASTEFUL = 256 << 10
 _MOST_COPIED_PER_VIEWED = 8
-_REPEATED_SPARE = 256 << 10
+# So much, mostly unviewed, is taken for a dataset's own tensor at first sight, which saves a second copy.
+_SURELY_REPEATED = 64 << 20
 
 
 class Extents(NamedTuple):
@@ -42,7 +41,7 @@ class ExtentChooser:
     """Serves one worker, and remembers the storages that it has seen there."""
 
     def __init__(self) -> None:
-        self._seen = SharedCache()
+        self._repeats = Repeats()
 
     def choose(self, source: Source) -> Extents | None:
         """Return what to copy, having moved the views to match, or None to share it as stock does."""
@@ -56,19 +55,15 @@ class ExtentChooser:
             min(view.numel * view.element_size, end - start)
             for view, (start, end) in zip(source.views, extents)
         )
-        if size <= min(2 * viewed, _LARGEST_REPEATED):
-            return whole(size)
-
-        repeated = self._seen.get(storage._cdata) is not None
-        if not repeated:
-            self._seen[storage._cdata] = WeakStorage(storage)
-        if source.opaque or size <= 2 * viewed or (not repeated and size - viewed <= _ONCE_SPARE):
+        mostly_viewed = size <= 2 * viewed
+        repeated = self._repeats.note(storage)
+        if source.opaque or mostly_viewed or (not repeated and size - viewed <= _ONCE_SPARE):
             chosen, shifts = whole(size), [0] * len(extents)
         else:
             chosen, shifts = _close_gaps(extents, size)
-        if repeated and chosen.size > min(
-            _LARGEST_REPEATED, _MOST_COPIED_PER_VIEWED * viewed + _REPEATED_SPARE
-        ):
+        wasteful = chosen.size >= max(_SMALLEST_WASTEFUL, min(size // 2, _MOST_COPIED_PER_VIEWED * viewed))
+        returns = repeated or (chosen.size > _SURELY_REPEATED and not mostly_viewed)
+        if wasteful and returns and self._repeats.should_share(storage, chosen.size):
             return None
         for view, shift in zip(source.views, shifts):
             view.offset -= shift // view.element_size

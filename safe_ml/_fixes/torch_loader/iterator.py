@@ -17,13 +17,31 @@ from typing import Any, Callable
 import wrapt
 
 from safe_ml._core import forks
-from safe_ml._core.imports import MissingName
+from safe_ml._core.imports import MissingName, check_names
 from safe_ml._fixes.torch_loader import FIX, queues, socket_folders
 from safe_ml._workers import memory
 
 # A dying worker closes its sockets a moment before it can be waited for.
 _SECONDS_TO_DIE = 1.0
 _STORAGE_CLASSES = ("UntypedStorage", "_UntypedStorage")
+_NEEDS = [
+    "DataLoader._get_iterator",
+    "_MultiProcessingDataLoaderIter._next_data",
+    "_MultiProcessingDataLoaderIter._try_get_data",
+    "_MultiProcessingDataLoaderIter._shutdown_workers",
+    "torch._C:_remove_worker_pids",
+    "torch._C:_VariableFunctions.frombuffer",
+    "torch._utils:ExceptionWrapper",
+    "torch:Tensor.is_nested",
+    "torch.multiprocessing.reductions:SharedCache",
+    "torch._C:StorageBase._weak_ref",
+    "torch._C:StorageBase._expired",
+    "torch._C:StorageBase._free_weak_ref",
+    "torch.multiprocessing.reductions:reduce_storage",
+    "torch.multiprocessing.reductions:reduce_tensor",
+    "multiprocessing.process:_children",
+    "multiprocessing.queues:_ForkingPickler",
+]
 
 
 class _Context:
@@ -116,8 +134,9 @@ def _empty_cache_of_shared_storages() -> None:
     getattr(sys.modules.get("torch.multiprocessing.reductions"), "shared_cache", {}).clear()
 
 
-def check_support() -> None:
-    """Raise unless what the declaration cannot check by name is here too."""
+def check_support(dataloader: Any) -> None:
+    """Raise unless PyTorch and the system have all that the fix relies on."""
+    check_names(dataloader, _NEEDS)
     storage = sys.modules.get("torch.storage")
     if not any(hasattr(getattr(storage, name, None), "_new_shared") for name in _STORAGE_CLASSES):
         raise MissingName("this version has no torch.UntypedStorage._new_shared, so the fix stays out")

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import sys
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from safe_ml._core.fix import NotNeeded
+from safe_ml._core.versions import parse_version
+from safe_ml._fixes.torch_loader import OLDEST
 
 if TYPE_CHECKING:
     from safe_ml._core.patches import Patches
@@ -14,9 +17,11 @@ if TYPE_CHECKING:
 def apply(dataloader: Any, patches: Patches) -> None:
     if sys.platform != "linux":
         raise NotNeeded("it applies to Linux only")
+    if parse_version(import_module("torch.version").__version__) < OLDEST:
+        raise NotNeeded("it applies to PyTorch 1.12 and later only")
     from safe_ml._fixes.torch_loader import iterator
 
-    iterator.check_support()
+    iterator.check_support(dataloader)
     stock = dataloader._MultiProcessingDataLoaderIter
     patches.wrap(stock, "__init__", iterator.construct)
     patches.wrap(stock, "_try_get_data", iterator.try_get_data)

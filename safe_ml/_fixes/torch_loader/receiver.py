@@ -117,7 +117,7 @@ class Inbox:
 
 def _bytes_at(address: int, size: int) -> bytes:
     """Like ``ctypes.string_at``, which stops at 2 GiB."""
-    return bytes(memoryview(storages.Buffer.from_address(address))[:size])
+    return bytes(storages.view_of(address, size))
 
 
 def forget_inherited_blocks() -> None:

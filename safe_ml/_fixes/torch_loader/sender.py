@@ -18,7 +18,7 @@ from safe_ml._fixes.torch_loader import queues, receiver, socket_folders
 from safe_ml._fixes.torch_loader.blocks import BlockPool, Lease
 from safe_ml._fixes.torch_loader.extents import ALIGNMENT, ExtentChooser, Extents, whole
 from safe_ml._fixes.torch_loader.pickling import PickledBatch, Source
-from safe_ml._fixes.torch_loader.storages import Storage, WeakStorage, storage_at
+from safe_ml._fixes.torch_loader.storages import Storage, WeakStorage, new_storage, storage_at
 from safe_ml._workers.memory import address_of
 
 # A smaller storage is cheap to copy, and so shares a block with the batch's other small ones.
@@ -27,6 +27,11 @@ _SMALLEST_WITH_OWN_BLOCK = 256 << 10
 _MOST_OWN_BLOCKS = 8
 # With its envelope this fits one write of PIPE_BUF bytes, which a worker's death cannot cut in half.
 _LARGEST_IN_QUEUE = 3 << 10
+
+# Keeps the GIL, without which another queue's thread may move a storage to shared memory in mid-copy.
+_memmove = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)(
+    ("memmove", ctypes.CDLL(None))
+)
 
 
 def run_worker(loop: Callable[..., None], inbox: int, folder: str | None, *args: Any, **kwargs: Any) -> None:
@@ -76,8 +81,8 @@ class _Part:
 
     def __init__(self, source: Source, extents: Extents | None, lease: Lease | None) -> None:
         self.extents = extents
-        self.address: int = source.storage.data_ptr()
-        in_place = lease and extents == whole(source.size) and lease.block.address == self.address
+        address = source.storage.data_ptr()
+        in_place = lease and extents == whole(source.size) and lease.block.address == address
         self._lease = lease if in_place else None
         self.storage: Any = WeakStorage(source.storage) if in_place else source.storage
         self.in_place = bool(in_place)
@@ -86,10 +91,16 @@ class _Part:
         """The block that it lies in, provided that nothing in the worker can reach that any more."""
         return self._lease if self._lease and self.storage.expired() and self._lease.exclusive else None
 
+    def _address(self) -> int:
+        return self._lease.block.address if self._lease else int(self.storage.data_ptr())
+
     def copy_to(self, address: int) -> None:
         assert self.extents is not None
-        for start, target, length in self.extents.pieces:
-            ctypes.memmove(address + target, self.address + start, length)
+        source = None
+        while source != self._address():  # Again, if it has just moved.
+            source = self._address()
+            for start, target, length in self.extents.pieces:
+                _memmove(address + target, self._address() + start, length)
 
 
 class _Outbox:
@@ -115,7 +126,7 @@ class _Outbox:
         worthwhile = size >= _SMALLEST_WITH_OWN_BLOCK and len(self._allocated) < _MOST_OWN_BLOCKS
         lease = self.pool.take(size) if worthwhile and threading.get_ident() == self._thread else None
         if lease is None:
-            return Storage(size)
+            return new_storage(size)
         storage = storage_at(lease.block.address, size, lease)
         self._allocated[storage._cdata] = lease
         return storage
@@ -177,8 +188,8 @@ class _Outbox:
         address = common.block.address if common else address_of(inline or bytearray())
         for part, offset in pooled:
             part.copy_to(address + offset)
-        ctypes.memmove(address + pooled_size, contents, len(contents))
-        ctypes.memmove(address + pooled_size + len(contents), structure, len(structure))
+        _memmove(address + pooled_size, contents, len(contents))
+        _memmove(address + pooled_size + len(contents), structure, len(structure))
 
         evicted = self.pool.end_batch()
         blocks = [self.pool.hand_over(lease) for lease in ([*leases, common] if common else leases)]

@@ -68,14 +68,22 @@ def storage_at(address: int, size: int, owner: object) -> Any:
     return storage
 
 
+def new_storage(size: int) -> Any:
+    """Return a storage over private memory, which outlasts a move as `Buffer` describes."""
+    owner = Storage(size)
+    return storage_at(owner.data_ptr(), size, owner) if size else owner
+
+
 def copy_of(address: int, size: int) -> Any:
     """Return a storage with a private copy of this memory."""
-    copy = Storage(size)
-    if not size:
-        return copy
-    target = copy.data_ptr()
-    memory.copy_to_new(target, address, size)
-    return storage_at(target, size, copy)
+    copy = new_storage(size)
+    if size:
+        memory.copy_to_new(copy.data_ptr(), address, size)
+    return copy
+
+
+def view_of(address: int, size: int) -> memoryview:
+    return memoryview(Buffer.from_address(address))[:size]
 
 
 def release_moved(most: int = sys.maxsize) -> None:

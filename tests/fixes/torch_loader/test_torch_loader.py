@@ -81,3 +81,22 @@ def test_nothing_is_left_behind(ending, status, tmp_path_factory):
     workers = outcome.stdout.splitlines()[0].split()[1:]
     assert len(workers) == 2 and not any(os.path.exists(f"/proc/{pid}") for pid in workers)
     assert not list(folder.glob("pymp-*"))
+
+
+def test_doctor_is_told_only_of_supported_versions():
+    installed = [{}, {"torch": (1, 11, 0)}, {"torch": (1, 12, 0)}]
+    assert [bool(FIX.risk(versions)) for versions in installed] == [False, False, True]
+    assert not any(map(FIX.obstacle, installed))
+
+
+def test_older_pytorch_is_left_alone_in_silence():
+    script = """
+        import torch, safe_ml
+        torch.version.__version__ = "1.11.0+cpu"
+        del torch.multiprocessing.reductions.SharedCache
+        safe_ml.patch()
+        print(*safe_ml.status()["torch-loader"])
+        print("DONE")
+    """
+    outcome = run(script).assert_clean()
+    assert "not needed it applies to PyTorch 1.12" in outcome.stdout and "safe_ml" not in outcome.stderr

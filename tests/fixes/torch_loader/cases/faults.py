@@ -92,6 +92,8 @@ def small_dev_shm():
     for collate in (None, torch.stack):
         kept = list(DataLoader(images, 32, num_workers=2, collate_fn=collate))
         assert len(kept) == 8 and all(is_filled(batch, 1) for batch in kept)
+    table = torch.ones(17_000, 1000)
+    assert all(is_filled(column, 1) for column in DataLoader(table.t()[:5], None, num_workers=1))
     same(os.listdir("/dev/shm"), [])
     assert descriptors() < 30
 

@@ -24,6 +24,7 @@ from loaders import (
 )
 from torch.utils.data import DataLoader, TensorDataset, default_collate
 
+from safe_ml._fixes.torch_loader import repeats
 from tests.in_script import eventually, main, raises, same, scenario
 
 
@@ -103,6 +104,34 @@ def worker_fills_one_buffer_again_and_again():
     buffer = torch.empty(LARGE)
     loader = DataLoader(range(20), num_workers=2, collate_fn=lambda numbers: buffer.fill_(numbers[0]))
     assert all(is_filled(batch, n) for n, batch in enumerate(list(loader)))
+
+
+@scenario
+def worker_refills_a_buffer_that_is_costly_to_copy():
+    for shape, view in [((17 << 20,), slice(None)), ((2000, 1000), (slice(None), 0))]:
+        buffer = torch.empty(shape)[view]
+        loader = DataLoader(range(4), num_workers=1, collate_fn=lambda n, buffer=buffer: buffer.fill_(n[0]))
+        assert all(is_filled(batch, n) for n, batch in enumerate(list(loader)))
+
+
+@scenario
+def constant_in_every_kept_batch():
+    """Stock holds it once."""
+    constant = torch.ones(1 << 20)
+    kept = list(DataLoader(range(60), num_workers=1, collate_fn=lambda _: constant))
+    assert len({batch.data_ptr() for batch in kept}) <= 20 and is_filled(kept[-1], 1)
+
+
+@scenario
+def crops_of_many_recordings():
+    def few_descriptors(_):
+        repeats._MOST_COPIED = 0  # As after many epochs.
+        limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (descriptors() + 30, limit))
+
+    crops = [torch.full((4, 25_000), float(n))[:, :9] for n in range(60)] * 3
+    loader = DataLoader(crops, None, num_workers=1, worker_init_fn=few_descriptors)
+    assert all(is_filled(crop, n % 60) for n, crop in enumerate(loader))
 
 
 @scenario

@@ -7,11 +7,12 @@ import io
 import multiprocessing
 import pickle
 import random
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import torch
 from loaders import LARGE, SMALL, Filled, in_child, is_filled, storage, succeeded
-from torch.utils.data import DataLoader, IterableDataset, TensorDataset, get_worker_info
+from torch.utils.data import DataLoader, IterableDataset, TensorDataset, default_collate, get_worker_info
 
 from tests.in_script import eventually, main, scenario
 
@@ -178,6 +179,52 @@ def things_done_to_a_batch():
         results += [describe([copies, trained.grad, changed.mul_(3), shrunk.resize_(2, 2)], offsets=False)]
         results += [shared.share_memory_().is_shared(), describe(shared)]
     return results
+
+
+@scenario
+def collated_batch_moves_in_the_worker():
+    def collate(samples):
+        batch = default_collate(samples)
+        array = batch.numpy()
+        batch.share_memory_()
+        litter = [torch.full_like(batch, -1) for _ in range(9)]
+        return array.copy(), len(litter)
+
+    return describe(list(DataLoader(Filled(6, 500), num_workers=1, collate_fn=collate)))
+
+
+class Moves:
+    """Moves a tensor once the batch has been looked at, as the thread of another queue may."""
+
+    def __init__(self, tensor):
+        self.tensor = tensor
+
+    def __del__(self):
+        self.litter = [torch.full_like(self.tensor.share_memory_(), -1) for _ in range(9)]
+
+    def __reduce__(self):
+        return int, ()
+
+
+@scenario
+def tensor_moves_while_it_is_sent():
+    def make():
+        tensor = torch.rand(LARGE)
+        return default_collate([torch.rand(LARGE)]), tensor, Moves(tensor)
+
+    return made_by(make)
+
+
+@scenario
+def two_loaders_in_threads_and_one_in_a_worker():
+    def collate(numbers):
+        return list(DataLoader(Filled(12, LARGE)))[numbers[0]]
+
+    unordered = {"in_order": False} if hasattr(DataLoader([]), "in_order") else {}
+    loaders = [DataLoader(range(12), num_workers=2, collate_fn=collate, **unordered) for _ in range(2)]
+    with ThreadPoolExecutor(2) as pool:
+        epochs = list(pool.map(list, [iter(loader) for loader in loaders]))
+    return [describe(sorted(epoch, key=torch.sum)) for epoch in epochs]
 
 
 @scenario
