@@ -37,7 +37,7 @@ MATRIX = {
     "main": Env(
         "3.11",
         "tensorflow-cpu==2.16.2 tensorflow-io==0.37.1 keras<3.16 boto3 mxnet==1.9.1 numpy<2 ipython",
-        "s3_exit s3_filesystem strategy_pools mxnet_loader mxnet_import",
+        "s3_exit s3_filesystem strategy_pools thread_budget mxnet_loader mxnet_import",
         SLOW,
     ),
     "tf1.15": Env(
@@ -45,7 +45,8 @@ MATRIX = {
         "tensorflow==1.15.5 keras==2.2.4 protobuf<3.21",
         f"core strategy_pools thread_budget iterator_handles {KERAS} fork_hang heap_trim",
     ),
-    "tf2.3": Env("3.8", "tensorflow-cpu==2.3.4 protobuf<3.21", "thread_budget"),
+    "tf2.3": Env("3.8", "tensorflow-cpu==2.3.4 protobuf<3.21", "thread_budget", QUICK),
+    "tf2.4": Env("3.7", "tensorflow-cpu==2.4.4 protobuf<3.21", "thread_budget", QUICK),
     "tf2.5": Env(
         "3.8",
         "tensorflow-cpu==2.5.3 protobuf<3.21",
@@ -54,7 +55,9 @@ MATRIX = {
     ),
     "tf2.9": Env("3.9", "tensorflow-cpu==2.9.3 numpy<2", "core/test_ways_in.py strategy_pools"),
     "tf2.14": Env("3.10", "tensorflow-cpu==2.14.1 tensorflow-io==0.35.0 numpy<2", "core s3_exit", QUICK),
-    "tf2.15": Env("3.10", "tensorflow-cpu==2.15.0.post1", f"thread_budget {KERAS} test_transparency.py"),
+    "tf2.15": Env(
+        "3.10", "tensorflow-cpu==2.15.0.post1", f"thread_budget/test_parity.py {KERAS} test_transparency.py"
+    ),
     "tf2.18": Env(
         "3.12", "tensorflow-cpu==2.18.1 tensorflow-io==0.37.1 boto3", f"s3_exit s3_filesystem {KERAS}", QUICK
     ),
