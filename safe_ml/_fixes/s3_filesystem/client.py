@@ -30,7 +30,9 @@ _BY_HTTP_STATUS = {
     416: status.OUT_OF_RANGE,
 }
 _SECRET_VARIABLES = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
-_SECRET_TEXT = re.compile(r"(?<=://)[^@\s]{0,200}:[^@\s]{0,200}(?=@)|(?:Credential|Signature|Token)=[^\s,&]+")
+_SECRET_TEXT = r"(?<=://)[^@\s]{0,200}:[^@\s]{0,200}(?=@)|(?:Credential|Signature|Token)=[^\s,&]+"
+# Local stores take shorter ones, such as "test".
+_SHORTEST_AWS_KEY = 16
 # A ceiling, not a cost: connections open on demand, and each one over it logs a warning.
 _MOST_CONNECTIONS = 256
 
@@ -157,9 +159,10 @@ class Client:
         secrets = [os.environ.get(variable) for variable in _SECRET_VARIABLES]
         with contextlib.suppress(Exception):
             secrets += self._credentials.get_frozen_credentials()[:3]
-        text = _SECRET_TEXT.sub("***", str(error))
+        text = re.sub(_SECRET_TEXT, "***", str(error))
         for secret in sorted(" ".join(filter(None, secrets)).split(), key=len, reverse=True):
-            text = text.replace(secret, "***")
+            could_be_in_a_word = secret.isalpha() and len(secret) < _SHORTEST_AWS_KEY
+            text = re.sub(rf"\b{secret}\b" if could_be_in_a_word else re.escape(secret), "***", text)
         return text if hasattr(error, "operation_name") else f"{name}: {text}"
 
 

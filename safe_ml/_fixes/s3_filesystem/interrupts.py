@@ -6,15 +6,21 @@ print the exception, drop it, and let TensorFlow believe that the operation had 
 
 from __future__ import annotations
 
+import contextlib
+import dis
+import functools
 import signal
 import sys
 import traceback
+import weakref
 from threading import get_ident
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any, Callable
 
-# The threads that have an exception waiting for TensorFlow to return.
-interrupted: set[int] = set()
+from safe_ml._core.fix import NotNeeded
+
+# The threads that have an exception waiting for TensorFlow to return, each with its own tracer, if any.
+interrupted: dict[int, Any] = {}
 
 
 class _FromHandler(BaseException):
@@ -51,12 +57,31 @@ def deferring_interrupts(serve: Callable[[tuple[Any, ...]], Any]) -> Callable[..
             return serve(arguments)
 
     if sys.version_info >= (3, 11):
-        # A signal that arrived during C code is handled by a function's first instruction, which since
-        # 3.11 lies before any `try`. The table's first two bytes are the block's start and its length.
-        table = entry.__code__.co_exceptiontable
-        from_the_top = bytes([0x80, (table[0] & 0x3F) + table[1]]) + table[2:]
-        entry.__code__ = entry.__code__.replace(co_exceptiontable=from_the_top)
+        entry.__code__ = _with_try_from_the_top(entry.__code__)
     return entry
+
+
+@functools.lru_cache(maxsize=None)
+def _with_try_from_the_top(code: Any) -> CodeType:
+    """Stretch a function's opening `try` over its first instruction, which since 3.11 lies before it.
+
+    That instruction handles a signal that arrived during C code. Left outside, the callback would not
+    run and a write would be lost, so the fix stays out of a Python whose bytecode is not as expected.
+    """
+
+    def blocks(of: CodeType) -> list[Any]:
+        return list(vars(dis.Bytecode(of))["exception_entries"])
+
+    with contextlib.suppress(Exception):
+        first, *others = blocks(code)
+        preamble = {each.opname for each in dis.get_instructions(code) if each.offset < first.start}
+        # The table's first two bytes are the block's start and its length.
+        table = code.co_exceptiontable
+        edited: CodeType = code.replace(co_exceptiontable=bytes([0x80, first.end // 2]) + table[2:])
+        leaves_stack_empty = first.depth == 0 and preamble <= {"COPY_FREE_VARS", "RESUME", "NOP"}
+        if leaves_stack_empty and blocks(edited) == [first._replace(start=0), *others]:
+            return edited
+    raise NotNeeded("this Python's bytecode is not the known one")
 
 
 def _raise_in(frame: FrameType | None, interrupt: BaseException) -> None:
@@ -66,11 +91,21 @@ def _raise_in(frame: FrameType | None, interrupt: BaseException) -> None:
     """
 
     def deliver(*_: object) -> None:
-        interrupted.discard(get_ident())
+        interrupted.pop(get_ident(), None)
         raised = interrupt.args[0] if isinstance(interrupt, _FromHandler) else interrupt
         raise raised.with_traceback(None)
 
     if frame is not None:
-        interrupted.add(get_ident())
-        frame.f_trace = deliver
+        tracer = interrupted.setdefault(get_ident(), sys.gettrace())
+        # The exception's traceback will keep `deliver` alive, but not this.
+        hook = functools.partial(deliver)
+        if tracer:
+            # When a hook raises, Python turns tracing off and then drops the hook.
+            weakref.finalize(hook, _resume_tracing, tracer)
+        frame.f_trace = hook
         sys.settrace(lambda *_: None)
+
+
+def _resume_tracing(tracer: Any) -> None:
+    if sys.gettrace() is None:
+        sys.settrace(tracer)

@@ -12,6 +12,7 @@ import ctypes
 import gc
 import os
 import sys
+import threading
 import traceback
 from typing import Any, Callable
 
@@ -160,8 +161,17 @@ class _AfterExitHandlers:
 
     def __del__(self) -> None:
         # multiprocessing drops the handlers that a child inherits, without calling them.
-        if self._pid == os.getpid():
-            self._act()
+        if self._pid != os.getpid():
+            return
+        if sys._getframe().f_back:
+            # The program has cleared or run the handlers itself, and may go on. To register now would be
+            # to be dropped again. threading's own handlers run just before atexit's, and it refuses a new
+            # one once the process is ending.
+            with contextlib.suppress(RuntimeError):
+                act = self._act
+                vars(threading)["_register_atexit"](lambda: atexit.register(_AfterExitHandlers(act)))
+                return
+        self._act()
 
 
 def _attempt(what: str, action: Callable[..., object], *arguments: object) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import mmap
 import os
 import sys
@@ -90,6 +91,8 @@ def _serve(patches: Patches) -> None:
     if not _plugin:
         if compatibility.has_s3_scheme():
             raise NotNeeded("TensorFlow already has a file system for s3://")
+        if parse_version(tensorflow.__version__) < (2, 14):
+            raise NotNeeded("before TensorFlow 2.14, s3:// is left to tensorflow-io")
         from safe_ml._fixes.s3_filesystem.abi import Interface
 
         interface = Interface(os.path.dirname(tensorflow.__file__ or ""))
@@ -108,20 +111,21 @@ def _serve(patches: Patches) -> None:
     patches.set(_plugin, "enabled", True)
     patches.wrap(file_io, "is_directory", _is_directory)
     patches.wrap(file_io.FileIO, "read", _read)
-    patches.wrap(file_io.FileIO, "readline", _read_line)
+    patches.set(file_io.FileIO, "readline", _raising_failures(file_io.FileIO.readline))
     patches.wrap(load_library.py_tf, "TF_RegisterFilesystemPlugin", _load_plugin)
     FIX.report.decided("s3:// goes through boto3")
 
 
 def _is_directory(is_directory: Callable[[Any], bool], dirname: Any) -> bool:
     """listdir and walk ask this, and take any error for a directory that does not exist."""
+    path = os.fspath(dirname) if isinstance(dirname, os.PathLike) else dirname
+    if not isinstance(path, (str, bytes)) or os.fsdecode(path[:5]) != "s3://":
+        return is_directory(dirname)
     from tensorflow.python.framework.errors_impl import NotFoundError
     from tensorflow.python.lib.io.file_io import _pywrap_file_io
 
-    if not isinstance(dirname, (str, bytes)) or os.fsdecode(dirname[:5]) != "s3://":
-        return is_directory(dirname)
     try:
-        return bool(_pywrap_file_io.IsDirectory(dirname))
+        return bool(_pywrap_file_io.IsDirectory(path))
     except NotFoundError:
         return False
 
@@ -134,15 +138,23 @@ def _read(read: Callable[[Any, int], Any], file: Any, n: int = -1) -> Any:
     return data
 
 
-def _read_line(read_line: Callable[..., Any], file: Any, *args: Any, **kwargs: Any) -> Any:
-    """TensorFlow takes an error in the middle of a line for the end of the file."""
-    line = read_line(file, *args, **kwargs)
-    if READ_FAILURE in file.__dict__:
-        from tensorflow.python.framework.errors_impl import exception_type_from_error_code
+def _raising_failures(read_line: Callable[..., Any]) -> Callable[..., Any]:
+    """TensorFlow takes an error in the middle of a line for the end of the file.
 
-        code, message = file.__dict__[READ_FAILURE]
-        raise exception_type_from_error_code(code)(None, None, message)
-    return line
+    Every line of every local file passes through here, so it is one call where `Patches.wrap` makes two.
+    """
+
+    @functools.wraps(read_line)
+    def readline(self: Any, *args: Any, **kwargs: Any) -> Any:
+        line = read_line(self, *args, **kwargs) if args or kwargs else read_line(self)
+        if READ_FAILURE in self.__dict__:
+            from tensorflow.python.framework.errors_impl import exception_type_from_error_code
+
+            code, message = self.__dict__[READ_FAILURE]
+            raise exception_type_from_error_code(code)(None, None, message)
+        return line
+
+    return readline
 
 
 def _load_plugin(load: Callable[[str], None], path: str) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import time
+import zlib
 from typing import Any, Callable, Iterator, NamedTuple
 
 from safe_ml._fixes.s3_filesystem.calls import CALLS
@@ -16,7 +17,6 @@ _CHUNK = 1 << 20
 # For a body that breaks off, which boto3 does not retry. As many attempts as its default for a request.
 _ATTEMPTS = 5
 _FIRST_PAUSE_S = 0.05
-_COMPARED_BYTES = 4096
 
 
 class _Version(NamedTuple):
@@ -24,14 +24,24 @@ class _Version(NamedTuple):
     size: int
 
 
-class Reader:
-    """Never joins the bytes of two objects, but follows one that grows, as a log does."""
+class _Stretch(NamedTuple):
+    start: int
+    end: int
+    checksum: int
 
-    def __init__(self, where: Location) -> None:
+
+class Reader:
+    """Never joins the bytes of two objects, but follows one that grows, as a log does.
+
+    S3 cannot append, so a longer object counts as grown only if it has all that was read of the old one.
+    """
+
+    def __init__(self, where: Location, *, follows: bool = True) -> None:
         self.where = where
         self._version: _Version | None = None
-        # The offset and the value of the last bytes that were read.
-        self._last = (0, b"")
+        self._follows = follows
+        # All that has been read, for as long as it has no gaps.
+        self._seen: _Stretch | None = None
 
     @property
     def size(self) -> int:
@@ -44,7 +54,7 @@ class Reader:
 
     def read(self, offset: int, count: int, store: Callable[[int, bytes], object]) -> int:
         """Pass each piece to `store`, with its distance from `offset`."""
-        done = fruitless = 0
+        done = fruitless = changes = 0
         while done < count:
             response = self._get(offset + done, count - done)
             if response is None:
@@ -52,14 +62,18 @@ class Reader:
             before, problem = done, "the body ended early"
             with contextlib.closing(response["Body"]):
                 start, version = _extent(response)
-                self._accept(version)
+                self._version = self._version or version
+                if version != self._version:
+                    changes += 1
+                    if changes == _ATTEMPTS or not self._follow(version):
+                        raise self._replaced()
+                    continue
                 count = min(count, max(version.size - offset, done))
                 try:
                     for data in _pieces(response["Body"], offset + done - start, count - done):
                         store(done, data)
+                        self._remember(offset + done, data)
                         done += len(data)
-                        tail = data[-_COMPARED_BYTES:]
-                        self._last = (offset + done - len(tail), tail)
                 except _BrokenBody as error:
                     problem = str(error)
             fruitless = fruitless + 1 if done == before else 0
@@ -81,17 +95,31 @@ class Reader:
             raise self._replaced()
         return None
 
-    def _accept(self, version: _Version) -> None:
-        known = self._version
-        if known and known != version and not (version.size > known.size and self._still_has_last_bytes()):
-            raise self._replaced()
-        self._version = version
+    def _remember(self, offset: int, data: bytes) -> None:
+        start, end, checksum = self._seen = self._seen or _Stretch(offset, offset, 0)
+        if not start <= offset <= end:
+            self._follows = False
+        elif self._follows and offset + len(data) > end:
+            self._seen = _Stretch(start, offset + len(data), zlib.crc32(data[end - offset :], checksum))
 
-    def _still_has_last_bytes(self) -> bool:
-        offset, expected = self._last
-        found = bytearray()
-        Reader(self.where).read(offset, len(expected), lambda _, data: found.extend(data))
-        return found == expected
+    def _follow(self, version: _Version) -> bool:
+        """Move on to the object that is there now, if the old one has only grown into it."""
+        if not self._follows or version.size <= self.size:
+            return False
+        if self._seen:
+            start, end, expected = self._seen
+            checksum = 0
+
+            def add(_: int, data: bytes) -> None:
+                nonlocal checksum
+                checksum = zlib.crc32(data, checksum)
+
+            again = Reader(self.where, follows=False)
+            if again.read(start, end - start, add) < end - start or checksum != expected:
+                return False
+            version = again._version or version
+        self._version = version
+        return True
 
     def _replaced(self) -> Failure:
         return Failure(FAILED_PRECONDITION, f"{self.where} was replaced while it was being read")

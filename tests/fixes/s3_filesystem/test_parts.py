@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 
 from safe_ml._core.fix import NotNeeded
 from safe_ml._fixes import s3_exit, s3_filesystem
-from safe_ml._fixes.s3_filesystem import abi, uploads
+from safe_ml._fixes.s3_filesystem import abi, interrupts, uploads
 from safe_ml._fixes.s3_filesystem.interrupts import deferring_interrupts
-from tests.helpers import needs
+from tests.helpers import needs, run
 
 MIB = 1 << 20
 
@@ -64,6 +64,63 @@ def test_a_signal_that_is_pending_when_c_calls_back_is_not_lost():
         signal.signal(signal.SIGUSR1, previous)
         sys.settrace(tracer)
     assert set(served) == {(5,)}
+
+
+def test_a_debugger_or_coverage_tool_outlives_an_interrupt():
+    calls, interruptions = [], [KeyboardInterrupt()]
+
+    def serve(_):
+        if interruptions:
+            raise interruptions.pop()
+
+    def call_back():
+        ctypes.CFUNCTYPE(None)(deferring_interrupts(serve))()
+
+    def later():
+        pass
+
+    previous = sys.gettrace()
+    sys.settrace(lambda frame, *_: calls.append(frame.f_code.co_name))
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            call_back()
+        later()
+    finally:
+        sys.settrace(previous)
+    assert "later" in calls
+
+
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="bytecode has no exception table")
+@pytest.mark.parametrize(
+    "body",
+    [
+        "pass",
+        "x = f()\n try: f()\n except: pass",
+        "for x in f():\n  try: f()\n  except: pass",
+        f"try: {'f();' * 50}\n except: pass",
+    ],
+    ids=["no table", "code before the block", "values on the stack", "numbers of two bytes"],
+)
+def test_bytecode_of_another_shape_is_not_edited(body):
+    names = {}
+    exec(f"def entry():\n {body}", names)
+    with pytest.raises(NotNeeded, match="bytecode"):
+        interrupts._with_try_from_the_top(names["entry"].__code__)
+
+
+@pytest.mark.skipif(sys.version_info < (3, 9), reason="older than any TensorFlow that the fix serves")
+@pytest.mark.parametrize("drop", ["_clear", "_run_exitfuncs"])
+def test_the_care_at_exit_waits_for_the_real_exit(drop):
+    script = f"""
+        import atexit
+        from safe_ml._fixes.s3_filesystem.lifetimes import _AfterExitHandlers
+
+        atexit.register(_AfterExitHandlers(lambda: print("care")))
+        atexit.{drop}()
+        atexit.register(print, "handler")
+        print("DONE")
+    """
+    assert run(script).assert_clean().stdout.split() == ["DONE", "handler", "care"]
 
 
 @pytest.mark.parametrize(

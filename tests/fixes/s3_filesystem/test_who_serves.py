@@ -63,6 +63,18 @@ def test_it_takes_the_place_of_a_tensorflow_io_that_cannot_load(imports, s3):
     assert ("unable to load" in outcome.stderr) == (not imports.startswith(AUTOPATCH))
 
 
+@needs("tensorflow", before=(2, 14))
+def test_it_stays_out_of_an_older_tensorflow_in_silence():
+    script = """
+        import safe_ml
+        safe_ml.patch(only="s3-filesystem")
+        import tensorflow
+        print(safe_ml.status()["s3-filesystem"], "DONE")
+    """
+    outcome = run(script).assert_clean()
+    assert outcome.stdout.startswith("not needed") and "safe_ml:" not in outcome.stderr
+
+
 @on_tensorflow_io
 @pytest.mark.parametrize("imports", ORDERS)
 def test_it_stays_out_where_tensorflow_io_loads(imports, s3):

@@ -1,5 +1,6 @@
 """s3-filesystem against S3's limits and failures. Each scenario asserts for itself."""
 
+import atexit
 import contextlib
 import gc
 import os
@@ -175,6 +176,64 @@ def object_replaced_during_a_read():
 
 
 @scenario
+def a_longer_object_with_the_same_padding_is_not_a_grown_one():
+    for offsets in ([0], [2 * MIB, 0], [0, 2 * MIB]):
+        write("a", b"old" + bytes(3 * MIB))
+        with gfile.GFile(root + "a", "rb") as file:
+            for offset in offsets:
+                file.seek(offset)
+                file.read(3)
+            write("a", b"new" + bytes(3 * MIB) + b"end")
+            with raises(errors.FailedPreconditionError, "replaced"):
+                file.read()
+
+
+@scenario
+def a_growing_log_is_followed():
+    with gfile.GFile(root + "text", "w") as log, gfile.GFile(root + "text") as tail:
+        log.write("earlier\n")
+        log.flush()
+        tail.seek(0, os.SEEK_END)
+        log.write("later\n")
+        log.flush()
+        same(tail.read(), "later\n")
+    with tf.io.TFRecordWriter(root + "records") as log:
+        log.flush()
+        tail = tf.compat.v1.io.tf_record_iterator(root + "records")
+        for record in (noise(MIB), b"two", b"three"):
+            log.write(record)
+            log.flush()
+            assert list(tail) == [record]
+
+
+@scenario
+def a_path_object_is_denied_like_text():
+    class Folder:
+        def __fspath__(self):
+            return root
+
+    inject(DENIED)
+    with raises(errors.PermissionDeniedError):
+        gfile.listdir(Folder())
+
+
+@scenario
+def dropping_the_exit_handlers_is_not_the_exit():
+    # In a child that skips the teardown, where TensorFlow 2.22 crashes without its own handlers.
+    child = os.fork()
+    if not child:
+        try:
+            with tf.io.TFRecordWriter(root + "a") as writer:
+                writer.write(b"before")
+                atexit._clear()
+                writer.write(b"after")
+        finally:
+            os._exit(0)
+    os.waitpid(child, 0)
+    same([each.numpy() for each in tf.data.TFRecordDataset(root + "a")], [b"before", b"after"])
+
+
+@scenario
 def error_between_lines_is_not_the_end():
     write("a", (b"x" * 1023 + b"\n") * 1024)
     inject({"match": "GET", "skip": 1, **DENIED})
@@ -293,6 +352,14 @@ def credentials_stay_out_of_messages():
         gfile.exists("s3://KEY0ID:SE/CR+ET@bucket/a")
     for (error,) in (echoed, bad_header, in_path):
         assert not any(secret in str(error) for secret in secrets.values()), error
+
+
+@scenario
+def a_short_credential_is_hidden_only_as_a_word():
+    same(os.environ["AWS_ACCESS_KEY_ID"], "test")
+    inject({**DENIED, "message": "test may not write the latest test_set"})
+    with raises(errors.PermissionDeniedError, "/test/a:", "*** may not write the latest test_set"):
+        write("test/a")
 
 
 @scenario
