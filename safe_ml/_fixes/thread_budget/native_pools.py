@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import os
 import sys
 from importlib.machinery import ExtensionFileLoader
 from typing import TYPE_CHECKING, Any, Callable
@@ -202,6 +201,6 @@ def _xla_size(limits: Limits) -> int | None:
 
 
 def _check_users_value(variable: str, limits: Limits, pools: int = 1) -> None:
-    threads = number(os.environ.get(variable, ""))
+    threads = number(variables.users_value(variable))
     if threads and limits.tasks:
         warn_if_too_large(f"{variable}={threads}", threads * pools, limits.tasks.headroom(), limits.tasks)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import sys
 from typing import TYPE_CHECKING, Any, Callable, Iterator
 
@@ -232,7 +231,7 @@ def _decide(intra_op: int | None, inter_op: int | None, limits: Limits) -> int:
     visible, tasks = limits.visible_cpus, limits.tasks
     starting = 0
     if _INTRA not in _first_sizes:
-        users = intra_op or number(os.environ.get(_INTRA, ""))
+        users = intra_op or number(variables.users_value(_INTRA))
         _first_sizes[_INTRA] = visible if users else computing_pool(limits, _INTRA_DIVISOR)
         starting = users or _first_sizes[_INTRA]
         if _first_sizes[_INTRA] < visible:
@@ -274,7 +273,7 @@ def _check_room(intra_op: int | None, inter_op: int | None, limits: Limits) -> N
     assert limits.tasks
     free, explicit = limits.tasks.headroom(), {}
     for pool, variable, configured in (("intra", _INTRA, intra_op), ("inter", _INTER, inter_op)):
-        size = configured or number(os.environ.get(variable, ""))
+        size = configured or number(variables.users_value(variable))
         if size:
             explicit[f"{f'{pool}_op_parallelism_threads' if configured else variable}={size}"] = max(0, size)
     if explicit:

@@ -3,17 +3,30 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import os
+import sys
 from typing import Iterable, Iterator, Mapping
 
 from safe_ml._core import forks
 
 # Calls can overlap, in one thread or in several.
 _shown: dict[object, Mapping[str, int]] = {}
+_written: dict[str, str] = {}
+
+if sys.platform == "linux":
+    _getenv = ctypes.pythonapi["getenv"]
+    _getenv.restype = ctypes.c_char_p
+
+
+def users_value(name: str) -> str:
+    """Return what the user has set. ``os.putenv`` and native code set only the C environment."""
+    native = os.fsdecode(_getenv(name.encode()) or b"") if sys.platform == "linux" else ""
+    return os.environ.get(name) or ("" if native == _written.get(name) else native)
 
 
 def set_by_user(*names: str) -> bool:
-    return any(os.environ.get(name) for name in names)
+    return any(map(users_value, names))
 
 
 @contextlib.contextmanager
@@ -32,13 +45,17 @@ def shown(values: Mapping[str, int]) -> Iterator[None]:
 def _write(names: Iterable[str]) -> None:
     for name in names:
         ours = [str(values[name]) for values in _shown.copy().values() if name in values]
-        value = os.environ.get(name) or (ours[-1] if ours else os.environ.get(name))
-        if value is not None:
-            os.putenv(name, value)
-        elif hasattr(os, "unsetenv"):
-            os.unsetenv(name)
-        else:  # Windows, before Python 3.9.
-            os.putenv(name, "")
+        if set_by_user(name):
+            _written.pop(name, None)
+        elif ours:
+            _written[name] = ours[-1]
+            os.putenv(name, ours[-1])
+        else:
+            if name in os.environ or not hasattr(os, "unsetenv"):  # Windows lacks it before Python 3.9.
+                os.putenv(name, "")
+            else:
+                os.unsetenv(name)
+            _written.pop(name, None)
 
 
 def _hide_all() -> None:

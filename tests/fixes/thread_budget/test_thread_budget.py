@@ -379,6 +379,20 @@ def test_blas_is_sized_whenever_it_loads_and_children_never_see_how(later):
     patched(script, first=COUNT + AUTOPATCH, env=QUOTA).assert_clean()
 
 
+@needs("numpy")
+@pytest.mark.parametrize("setter", ["os.environ.__setitem__", "os.putenv"])
+def test_a_variable_that_the_user_sets_after_the_patch_wins_and_stays(setter):
+    script = f"""
+        import os, subprocess
+        {setter}("OMP_NUM_THREADS", "5")
+        import numpy, threadpoolctl
+        assert {{library["num_threads"] for library in threadpoolctl.threadpool_info()}} == {{5}}
+        assert subprocess.check_output(["printenv", "OMP_NUM_THREADS"]) == b"5\\n"
+        print("DONE")
+    """
+    patched(script, env=QUOTA).assert_clean()
+
+
 @needs("mxnet")
 def test_the_swapped_import_of_mxnet():
     work = "assert mx.nd.dot(mx.nd.ones((300, 300)) * 2, mx.nd.ones((300, 300)))[0, 0] == 600\nprint('DONE')"
