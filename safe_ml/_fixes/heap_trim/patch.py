@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import sys
 from typing import TYPE_CHECKING, Any, Callable
 
+from safe_ml._common.dataset_stages import stages
 from safe_ml._core import imports
 from safe_ml._core.fix import NotNeeded
 from safe_ml._fixes.heap_trim import FIX
@@ -26,7 +26,7 @@ def apply(iterator_ops: Any, patches: Patches) -> None:
         with FIX.report.bookkeeping():
             dataset = args[0] if args else kwargs.get("dataset")
             if dataset is not None and iterator_ops.context.executing_eagerly():
-                shuffled = _shuffles(dataset)
+                shuffled = any("Shuffle" in type(stage).__name__ for stage in stages(dataset))
                 heap.trim_if_worthwhile(shuffled)
                 # The last attribute, so it is dropped after the handle that holds the buffers.
                 iterator._safe_ml_trim = _TrimWhenDropped(heap, shuffled)
@@ -39,20 +39,10 @@ class _TrimWhenDropped:
         self._heap = heap
         self._shuffled = shuffled
 
+    def __deepcopy__(self, memo: object) -> _TrimWhenDropped:
+        return self  # A copy of an iterator shares its handle, and so its buffers.
+
     def __del__(self, exiting: Callable[[], bool] = sys.is_finalizing) -> None:
         if not exiting():
             with FIX.report.bookkeeping():
                 self._heap.trim_if_worthwhile(self._shuffled)
-
-
-def _shuffles(dataset: Any) -> bool:
-    pending, seen = [dataset], set()
-    while pending:
-        stage = pending.pop()
-        if "Shuffle" in type(stage).__name__:
-            return True
-        if id(stage) not in seen:
-            seen.add(id(stage))
-            with contextlib.suppress(AttributeError, NotImplementedError):  # Not every dataset lists them.
-                pending.extend(stage._inputs())
-    return False

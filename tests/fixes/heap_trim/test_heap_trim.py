@@ -40,6 +40,20 @@ def test_stock_keeps_the_freed_buffer():
     record_proof("heap-trim")
 
 
+@tensorflow_2
+@pytest.mark.slow
+def test_with_glibcs_own_settings_a_fit_holds_well_under_two_buffers():
+    # The margin is for the tops of the arenas.
+    assert play_once(EPOCHS, "in_a_fit", "deep_copy")["in_a_fit"] < 1.7
+
+
+@tensorflow_2
+@pytest.mark.slow
+def test_an_iterator_can_be_deep_copied():
+    results = play_once(EPOCHS, "in_a_fit", "deep_copy")
+    assert results["deep_copy"] == [0, 1, 2] and "safe_ml" not in results.stderr
+
+
 def test_it_trims_only_when_much_has_been_freed():
     script = """
         from safe_ml._fixes.heap_trim.heap import Heap

@@ -1,5 +1,6 @@
-"""Each scenario returns the memory that is held at some point, in shuffle buffers."""
+"""Most scenarios return the memory that is held at some point, in shuffle buffers."""
 
+import copy
 import os
 
 import tensorflow as tf
@@ -53,6 +54,13 @@ def in_a_fit():
     note = tf.keras.callbacks.LambdaCallback(on_batch_end=lambda batch, logs: held.append(buffers() - start))
     model.fit(labelled, epochs=6, verbose=0, callbacks=[note])
     return max(held)
+
+
+@scenario
+def deep_copy():
+    iterator = iter(tf.data.Dataset.range(3))
+    graph = tf.compat.v1.get_default_graph()  # Stock cannot copy this.
+    return [int(each) for each in copy.deepcopy(iterator, {id(graph): graph})]
 
 
 if __name__ == "__main__":
