@@ -33,7 +33,7 @@ FIX = Fix(
     remedy="Ties each callback to the datasets, iterators and graphs that can call it.",
     affected="TensorFlow 2.5 to 2.18; 2.22 leaks only on eager calls, and frees some callbacks too early",
     symptoms=[
-        Symptom("Memory grows with each `from_generator` dataset, `py_function` or `numpy_function`"),
+        Symptom("Memory grows with each `from_generator` dataset or `py_function`"),
         Symptom(
             "`ValueError: Could not find callback with key=pyfunc_1 in the registry`",
             r"Could not find callback with key=pyfunc_\d{1,20} in the registry",

@@ -19,6 +19,7 @@ from types import FrameType
 from typing import Any, Callable
 
 from safe_ml._core import forks
+from safe_ml._fixes.generator_leak import FIX
 
 _POLL_S = 0.05
 # As long as the exit waits for a busy generator.
@@ -31,8 +32,9 @@ _never_destroyed: list[object] = []
 class Guard:
     """Is stored on an iterator's handle. The iterator lasts until the guard drops `copy`, a second handle."""
 
-    def __init__(self, copy: Any) -> None:
+    def __init__(self, copy: Any, calls: Callable[[object], bool]) -> None:
         self._copies = [copy]
+        self._calls = calls
         self._process = os.getpid()
         self._creator = threading.get_ident()
         # The collector clears this before it calls __del__. A count that falls to zero does not.
@@ -47,8 +49,12 @@ class Guard:
         elif self._unless_collected() is None:
             if _a_callback_is_running():
                 _hand_over(self._copies.clear)
-        elif threading.get_ident() != self._creator and _is_native(threading.get_ident(), sys._getframe()):
-            _hand_over(self._copies.clear)
+        elif threading.get_ident() != self._creator:
+            # Any other callback that drops it may rely on its generator being closed at once, as on stock.
+            callback = _callback_of_this_thread()
+            with FIX.report.bookkeeping():
+                if callback is not None and self._calls(callback):
+                    _hand_over(self._copies.clear)
 
 
 def delete_safely(delete: Callable[[Any], None], deleter: Any) -> None:
@@ -96,6 +102,13 @@ def _hand_over(destroy: Callable[[], None]) -> None:
         _thread.start_new_thread(destroy_later, ())
     except RuntimeError:  # There is no room for a thread, so the iterator leaks, as it does on stock.
         _never_destroyed.append(_handed_over.pop(id(destroy)))
+
+
+def _callback_of_this_thread() -> object:
+    """On TensorFlow's threads the first Python frame is the registry's, which has looked the callback up."""
+    *_, (outermost, _) = traceback.walk_stack(sys._getframe())
+    is_registry = outermost.f_globals.get("__name__", "").endswith(".script_ops")
+    return outermost.f_locals.get("func") if is_registry else None
 
 
 def _a_callback_is_running() -> bool:

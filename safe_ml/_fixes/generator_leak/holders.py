@@ -7,12 +7,14 @@ callbacks are kept for longer, at worst for ever, as on stock.
 
 from __future__ import annotations
 
+import functools
 import sys
 import traceback
 import weakref
 from typing import TYPE_CHECKING, Any, Callable
 
 from safe_ml._common import iterator_exit
+from safe_ml._common.dataset_stages import stages
 from safe_ml._core import imports
 from safe_ml._fixes.generator_leak import FIX, destruction
 
@@ -159,10 +161,11 @@ def follow(patches: Patches) -> None:
         construct(iterator, *args, **kwargs)
         with keep_all_on_failure:
             if _traced and context.executing_eagerly():
-                handle = _handle_of(iterator)
-                is_new = _tie_to_handle(handle, args[0] if args else kwargs.get("dataset"))
+                handle, dataset = _handle_of(iterator), args[0] if args else kwargs.get("dataset")
+                is_new = _tie_to_handle(handle, dataset)
                 if is_new and not deleters and is_local(handle):
-                    setattr(handle, _GUARD, destruction.Guard(handle._copy_to_device(handle.device)))
+                    copy = handle._copy_to_device(handle.device)
+                    setattr(handle, _GUARD, destruction.Guard(copy, functools.partial(_calls, dataset)))
                 iterator_exit.watch_iterator(iterator)
 
     def save_iterator(serialize: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -205,6 +208,12 @@ def _keep_everything_from_now_on() -> None:
 
 def _callbacks_of(graph: Any) -> dict[int, Any]:
     return getattr(graph, _CALLBACKS, {})
+
+
+def _calls(dataset: Any, callback: object) -> bool:
+    """Whether a function of this pipeline is known to call `callback`."""
+    functions = (each for stage in stages(dataset) for each in getattr(stage, "_functions", list)())
+    return any(id(callback) in _callbacks_of(each.function.graph) for each in functions)
 
 
 def _share(callbacks: dict[int, Any], graph: Any) -> None:

@@ -42,7 +42,7 @@ FIX = Fix(
     affected="TensorFlow 1.15, and 2.5 to 2.22 through compat.v1",
     symptoms=[
         Symptom(
-            "`NotFoundError: Resource localhost/_0_IteratorV2/...IteratorResourceE does not exist`",
+            "`NotFoundError: Resource ...IteratorResourceE does not exist`",
             r"Resource \S{0,200}IteratorResource\S{0,20} does not exist",
         ),
         Symptom(

@@ -52,7 +52,7 @@ tensorflow_2 = needs("tensorflow", since=(2,))
 
 
 def is_possible(name):
-    """TensorFlow 2.5 cannot return a dataset from py_function, and crashes on a checkpoint of one."""
+    """Stock TensorFlow 2.5 cannot return a dataset from py_function, and crashes on a checkpoint of one."""
     return version("tensorflow") >= (2, 14) or name not in ("iterator_checkpoint", "result_of_a_py_function")
 
 

@@ -114,6 +114,29 @@ def a_deleted_iterator_closes_its_generator_at_once():
 
 
 @scenario
+def another_pipelines_callback_closes_a_generator_at_once():
+    events = []
+
+    def rows():
+        events.append("open")
+        try:
+            yield from range(100)
+        finally:
+            events.append("close")
+
+    def reopen():
+        box.clear()
+        box.append(iter(data))
+        return next(box[0])
+
+    data, box = Dataset.from_generator(rows, tf.int32), []
+    reopen()
+    list(Dataset.range(3).map(lambda _: tf.py_function(reopen, [], tf.int32)).prefetch(1))
+    box.clear()
+    same(events, ["open", "close"] * 4)
+
+
+@scenario
 def finished_generators_are_forgotten():
     for _ in range(40):
         Dataset.from_generator(list, tf.int32)
