@@ -37,7 +37,7 @@ FIX = Fix(
     affected="TensorFlow 1.15 to 2.22, JAX 0.4.13 and later",
     symptoms=[
         Symptom(
-            "A forked child, such as a `multiprocessing.Process`, hangs in TensorFlow or JAX",
+            "A forked `multiprocessing` child hangs in TensorFlow or JAX",
             r"was forked after (TensorFlow|JAX) had started",
         ),
         Symptom(

@@ -2,7 +2,8 @@
 
 A private futex can be woken only by another thread of the same process. If every thread waits on
 one, and none has run between two looks, then only a timeout can move any of them. Two timed waits
-are known to lead nowhere: tf.data's autotuner, and JAX's polling in ``block_until_ready``.
+are known to lead nowhere: tf.data's autotuner, and JAX's polling in ``block_until_ready``. So is one
+sleep, that of tf.data's memory logger.
 """
 
 from __future__ import annotations
@@ -17,11 +18,16 @@ from types import FrameType
 from typing import NamedTuple
 
 _FUTEX_CALLS = {"x86_64": "202", "aarch64": "98", "ppc64le": "221"}
+_CLOCK_NANOSLEEP_CALLS = {"x86_64": "230", "aarch64": "115", "ppc64le": "248"}
+# kLogFrequencyS in tensorflow/core/data/tf_data_memory_logger.cc, as seconds and nanoseconds.
+_LOGGER_SLEEP = [30, 0]
 # From linux/futex.h: FUTEX_WAIT_PRIVATE and FUTEX_WAIT_BITSET_PRIVATE, on either clock.
 _PRIVATE_WAITS = {0x80, 0x89, 0x180, 0x189}
 _FRAMEWORKS = {"tensorflow": "TensorFlow", "tensorflow_core": "TensorFlow", "jax": "JAX", "jaxlib": "JAX"}
 # Enough for the few frames between a framework's own code and its wait.
 _WORDS_OF_STACK = 128
+# Enough for the three frames of the logger's sleep.
+_WORDS_OF_SLEEP = 32
 
 
 class Wait(NamedTuple):
@@ -54,6 +60,8 @@ def private_waits(own_task: str) -> dict[str, Wait] | None:
             switches = re.findall(r"ctxt_switches:\s(\d+)", _read(f"task/{task}/status"))
         except (FileNotFoundError, ProcessLookupError):  # It has just ended.
             return None
+        if call == _CLOCK_NANOSLEEP_CALLS[os.uname().machine] and _is_memory_logger(numbers):
+            continue
         if call != futex_call():
             return None
         _, operation, _, timeout, _, _, stack_pointer, _ = (int(each, 16) for each in numbers)
@@ -92,7 +100,7 @@ def _handles_signals() -> bool:
 
 def _waits_in_jaxlib(wait: Wait) -> bool:
     """JAX's compiled calls have no Python frame, so this goes by the return addresses on the stack."""
-    callers = _callers(wait, _WORDS_OF_STACK)
+    callers = _callers(wait.stack_pointer, _WORDS_OF_STACK)
     if "/jaxlib/" in callers[0]:
         return True
     # Deeper words may be stale. A Python lock is never a condition variable, and leaves its own address.
@@ -102,7 +110,16 @@ def _waits_in_jaxlib(wait: Wait) -> bool:
 
 
 def _is_autotuner(wait: Wait) -> bool:
-    return any("Model12OptimizeLoop" in each for each in _callers(wait, _WORDS_OF_STACK))
+    return any("Model12OptimizeLoop" in each for each in _callers(wait.stack_pointer, _WORDS_OF_STACK))
+
+
+def _is_memory_logger(numbers: list[str]) -> bool:
+    """A process's first iterator starts it. It has no symbol, so it is known by how long it sleeps."""
+    _, _, duration, _, _, _, stack_pointer, _ = (int(each, 16) for each in numbers)
+    if _words(duration, 2) != _LOGGER_SLEEP:
+        return False
+    names = " ".join(_callers(stack_pointer, _WORDS_OF_SLEEP))
+    return "/libtensorflow_framework.so" in names and "/libtensorflow_cc.so" in names
 
 
 def _modules(top: FrameType) -> list[str]:
@@ -115,15 +132,18 @@ def _in_framework(top: FrameType) -> Stuck | None:
     return Stuck(framework, top) if framework else None
 
 
-def _callers(wait: Wait, words: int) -> list[str]:
+def _callers(stack_pointer: int, words: int) -> list[str]:
     """The library and the symbol to which each word at the top of the thread's stack points."""
-    with open("/proc/self/mem", "rb", buffering=0) as memory:
-        stack = os.pread(memory.fileno(), 8 * words, wait.stack_pointer)
     dladdr, names = ctypes.CDLL(None).dladdr, []
-    for word in memoryview(stack).cast("Q"):
+    for word in _words(stack_pointer, words):
         info = (ctypes.c_char_p * 4)()  # A Dl_info, whose first and third fields are names.
         names.append(f"{info[0]!r} {info[2]!r}" if dladdr(ctypes.c_void_p(word), info) else "")
     return names
+
+
+def _words(address: int, count: int) -> list[int]:
+    with open("/proc/self/mem", "rb", buffering=0) as memory:
+        return memoryview(os.pread(memory.fileno(), 8 * count, address)).cast("Q").tolist()
 
 
 def _read(name: str) -> str:

@@ -137,11 +137,13 @@ def tensorflow():
         "in_a_thread": lambda: in_a_thread(lambda: function(large)),
         "session": lambda: session.run(product, {fed: large}),
     }
+    stuck["after_using_a_queue"] = lambda: (FORK.Queue().put(1), function(large))
+    stuck["with_a_signal_handler"] = lambda: (signal.signal(signal.SIGTERM, print), function(large))
     if tf.__version__.startswith("2"):
         # Its autotuner is a thread that keeps waking.
         tuned = tf.data.Dataset.range(99).map(lambda x: x + 1, num_parallel_calls=-1).prefetch(-1)
-        list(tuned)  # The first iterator of a process also starts a logger, whose sleeps look like progress.
-        stuck["beside_an_autotuner"] = lambda: [function(large) for _ in tuned]
+        # The first iterator of a process also starts a logger, which sleeps, so the parent makes none.
+        stuck["beside_an_autotuner_and_a_logger"] = lambda: [function(large) for _ in tuned]
 
     def small_op():
         assert int(tf.constant(1) + 1) == 2
