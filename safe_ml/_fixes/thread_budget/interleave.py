@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import inspect
 import threading
+import weakref
 from typing import TYPE_CHECKING, Any, Callable, NamedTuple
 
 from tensorflow.core.framework import graph_pb2
+from tensorflow.python.eager import context
 from tensorflow.python.framework import dtypes, errors, ops, tensor_util
 from tensorflow.python.ops import gen_dataset_ops, gen_experimental_dataset_ops
 from tensorflow.python.util import compat
@@ -49,6 +51,12 @@ class _Tracing(threading.local):
 
 
 _tracing = _Tracing()
+_added_ops: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+
+
+def last_id_on_stock(graph: Any) -> int:
+    """Old releases seed a random op with the number of ops before it, so our constants must not count."""
+    return int(graph._next_id_counter) - _added_ops.get(graph, 0)
 
 
 class Largest:
@@ -97,12 +105,16 @@ def build_to_fit(build: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         # The default cycle length depends on the number of calls, so it has to be spelt out.
         changes = {"cycle_length": plan.cycle, "num_parallel_calls": plan.calls, "prefetch_input_elements": 0}
         given.update({name: value for name, value in changes.items() if name in given})
+    graph = ops.get_default_graph()
+    ops_on_stock = graph.version + 1
     if plan.calls:
         variant = build(**given)
     else:
         variant = gen_dataset_ops.interleave_dataset(
             **{name: value for name, value in given.items() if name in _SEQUENTIAL_ARGUMENTS}
         )
+    if plan != stock and not context.executing_eagerly():
+        _added_ops[graph] = _added_ops.get(graph, 0) + graph.version - ops_on_stock
     setattr(variant, demand.INTERLEAVE_MARK, plan)
     setattr(variant, ARGUMENTS_MARK, asked_for)
     Largest.threads = max(Largest.threads, plan.threads())

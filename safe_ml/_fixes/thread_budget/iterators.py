@@ -30,6 +30,8 @@ def install(dataset_ops: Any, patches: Patches) -> None:
     patches.wrap(dataset_ops.DatasetV2, "__init__", _construct_and_track)
     patches.wrap(dataset_ops.DatasetV2, "interleave", interleave.trace_inputs)
     patches.wrap(dataset_ops.DatasetV1, "_make_one_shot_iterator", _one_shot)
+    if demand.VERSION < (2, 3):
+        patches.set(ops.Graph, "_last_id", property(interleave.last_id_on_stock))
     for name, around in _OPS.items():
         for module in (gen_dataset_ops, gen_experimental_dataset_ops):
             if hasattr(module, name):

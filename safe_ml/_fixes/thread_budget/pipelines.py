@@ -83,7 +83,10 @@ def plan(
     if not demand.HAS_PRIVATE_POOLS:
         return Plan(variant, None, False, needs, Threads(outside, certain))
     # The estimate must not starve the pool, because calls that wait for each other would hang.
+    stock_may_fit = visible <= min(room.on_stock - certain, room.free - outside - SPARE)
     room = room.less(min(outside, max(certain, room.free * 2 // 3)))
+    if stock_may_fit:
+        room = room._replace(on_stock=max(room.on_stock, visible))
     explicit = users_pool(dataset, stages, needs)
     if explicit is not None:
         size = max(0, explicit or visible)

@@ -76,6 +76,13 @@ def test_sessions_of_tensorflow_1():
     patched(script, tasks=120).assert_clean()
 
 
+@needs("tensorflow", before=(2, 4))
+def test_seeds_in_a_graph_equal_stocks_after_a_resized_interleave():
+    expected = stock(CASES / "graph_seeds.py").assert_clean().stdout
+    outcome = patched(CASES / "graph_seeds.py", tasks=100).assert_clean()
+    assert "runs sequentially" in outcome.stderr and outcome.stdout == expected
+
+
 @slow
 @private_pools
 def test_separate_jobs_started_together_share_one_limit():
@@ -221,6 +228,59 @@ def test_calls_that_wait_for_each_other_keep_their_concurrency(tasks, env):
     script = CASES / "waiting.py"
     results = play(script, *names(script), prefix=big_host(tasks=tasks), env=env)
     assert "safe_ml:" not in results.assert_clean().stderr
+
+
+@slow
+@private_pools
+def test_an_overestimate_takes_no_calls_from_a_pipeline_that_stock_just_fits():
+    script = """
+        import threading
+        import tensorflow as tf
+
+        Dataset, barrier = tf.data.Dataset, threading.Barrier(100, timeout=60)
+
+        def meet(x):
+            barrier.wait()
+            return x
+
+        def source(_):
+            return Dataset.range(100).map(lambda x: tf.numpy_function(meet, [x], tf.int64), 100)
+
+        # It could open 80 inputs, each with a thread, but there is only one.
+        assert len(list(Dataset.range(1).filter(lambda _: True).interleave(source, 80))) == 100
+        print("DONE")
+    """
+    for attempt in (stock, patched):
+        attempt(script, tasks=490).assert_clean()
+
+
+@slow
+@private_pools
+def test_a_checkpoint_of_a_sequential_interleave_loads_once_the_calls_are_dropped():
+    script = """
+        import tempfile
+        import tensorflow as tf
+
+        Dataset = tf.data.Dataset
+
+        def nested(**sizes):
+            def inner(k):
+                return Dataset.range(k, k + 999).interleave(lambda j: Dataset.range(j, j + 2), **sizes)
+
+            return iter(Dataset.range(2).interleave(inner, 2))
+
+        with tempfile.TemporaryDirectory() as folder:
+            written = nested(num_parallel_calls=128)
+            for _ in range(300):
+                next(written)
+            tf.train.Checkpoint(position=written).write(folder + "/position")
+            rest = [int(x) for x in written]
+            restored = nested(cycle_length=128)
+            tf.train.Checkpoint(position=restored).read(folder + "/position").assert_consumed()
+            assert [int(x) for x in restored] == rest
+        print("DONE")
+    """
+    assert "128 does not fit the thread limit, so it runs" in patched(script, tasks=200).assert_clean().stderr
 
 
 @slow
