@@ -146,6 +146,21 @@ def check_support(dataloader: Any) -> None:
         raise OSError(f"{error}, so the fix stays out") from error
 
 
+def _uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """``torch.compile`` around a whole training loop would trace our code too, here and in forked workers."""
+    disabled: list[Callable[..., Any]] = []
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        # Importing the compiler takes seconds, so wait until the program has.
+        if not disabled and hasattr(sys.modules.get("torch._dynamo"), "disable"):
+            disabled.append(sys.modules["torch._dynamo"].disable(function))
+        return (disabled[0] if disabled else function)(*args, **kwargs)
+
+    return call
+
+
+@_uncompiled
 def construct(original: Callable[..., None], iterator: Any, loader: Any, *args: Any, **kwargs: Any) -> None:
     if "_safe_ml_context" not in vars(iterator):  # It is, if the subclass runs under the patch.
         with FIX.report.bookkeeping():
@@ -172,6 +187,7 @@ def shut_down_workers(original: Callable[..., None], iterator: Any) -> None:
             context.clean_up()
 
 
+@_uncompiled
 def try_get_data(original: Callable[..., Any], iterator: Any, *args: Any, **kwargs: Any) -> Any:
     """Add to stock's errors which worker has died, and how."""
     try:

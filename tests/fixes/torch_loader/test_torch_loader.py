@@ -63,6 +63,12 @@ def test_nothing_is_printed(script):
     assert "safe_ml" not in play_all(script).assert_clean().stderr
 
 
+@needs("torch", since=(2, 0))
+def test_the_compiler_does_not_trace_the_transport():
+    stderr = scenarios.play(CASES / "patched.py", "compiled_training_loop").assert_clean().stderr
+    assert "Dynamo does not know how to trace" not in stderr
+
+
 def test_subclass_changes_nothing_global():
     assert play_all("subclass.py", "").assert_clean()["plain_loader"] == ["disabled", True]
 

@@ -262,5 +262,16 @@ def another_thread_reads_the_queue():
     assert got.pop(None) is None and len(got) == 4 and all(is_filled(got[n], n) for n in got)
 
 
+def compiled_training_loop():
+    def train(loader):
+        total = 0
+        for batch in loader:
+            total = total + batch.mean()
+        return total
+
+    for size in (SMALL, LARGE):
+        same(torch.compile(train, backend="eager")(DataLoader(Filled(9, size), num_workers=1)).item(), 36)
+
+
 if __name__ == "__main__":
     main()
