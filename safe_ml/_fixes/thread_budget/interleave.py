@@ -5,37 +5,23 @@ from __future__ import annotations
 import inspect
 import threading
 import weakref
-from typing import TYPE_CHECKING, Any, Callable, NamedTuple
+from typing import TYPE_CHECKING, Any, Callable
 
-from tensorflow.core.framework import graph_pb2
 from tensorflow.python.eager import context
-from tensorflow.python.framework import dtypes, errors, ops, tensor_util
-from tensorflow.python.ops import gen_dataset_ops, gen_experimental_dataset_ops
+from tensorflow.python.framework import ops, tensor_util
+from tensorflow.python.ops import gen_dataset_ops
 from tensorflow.python.util import compat
 
-from safe_ml._fixes.thread_budget import FIX, demand
+from safe_ml._fixes.thread_budget import FIX, dataset_graphs, demand
+from safe_ml._fixes.thread_budget.dataset_graphs import Arguments
 from safe_ml._fixes.thread_budget.reservations import RESERVATIONS, report_resize
 from safe_ml._fixes.thread_budget.sizes import SPARE, USUAL_CALLS, Interleave, Room, fit_interleave
 
 if TYPE_CHECKING:
     from safe_ml._limits.budget import Limits
 
-_IGNORE_EXTERNAL_STATE = 1
 _SEQUENTIAL_ARGUMENTS = inspect.signature(gen_dataset_ops.interleave_dataset).parameters
-ARGUMENTS_MARK = "_safe_ml_arguments"
-_PARALLEL_OP = "ParallelInterleaveDatasetV4"
-
-
-class Arguments(NamedTuple):
-    """A parallel interleave as the user asked for it, with AUTOTUNE left in. No `calls` means sequential."""
-
-    cycle: int
-    block: int
-    buffer: int
-    prefetch: int
-    calls: int
-    deterministic: bytes
-    function: str
+_ARGUMENTS_MARK = "_safe_ml_arguments"
 
 
 class _Tracing(threading.local):
@@ -98,9 +84,9 @@ def build_to_fit(build: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         stock, plan = _plan_arguments(given) or (None, None)
     if stock is None or plan is None:
         return build(*args, **kwargs)
-    asked_for = None
+    arguments = None
     with FIX.report.bookkeeping():
-        asked_for = _arguments(given)
+        arguments = _arguments(given)
     if plan != stock:
         # The default cycle length depends on the number of calls, so it has to be spelt out.
         changes = {"cycle_length": plan.cycle, "num_parallel_calls": plan.calls, "prefetch_input_elements": 0}
@@ -116,7 +102,7 @@ def build_to_fit(build: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     if plan != stock and not context.executing_eagerly():
         _added_ops[graph] = _added_ops.get(graph, 0) + graph.version - ops_on_stock
     setattr(variant, demand.INTERLEAVE_MARK, plan)
-    setattr(variant, ARGUMENTS_MARK, asked_for)
+    setattr(variant, _ARGUMENTS_MARK, arguments)
     Largest.threads = max(Largest.threads, plan.threads())
     return variant
 
@@ -134,6 +120,12 @@ def _arguments(given: dict[str, Any]) -> Arguments | None:
     cycle, block, buffer, prefetch, calls = (demand.constant(given[name]) for name in names)
     deterministic, function = given.get("deterministic", "default"), given["f"].name
     return Arguments(cycle, block, buffer, prefetch, calls, deterministic.encode(), compat.as_str(function))
+
+
+def asked_for(stages: list[Any]) -> dict[str, Arguments]:
+    """The parallel interleaves among `stages` as the user made them, by the name of their function."""
+    marks = (getattr(stage._variant_tensor_attr, _ARGUMENTS_MARK, None) for stage in stages)
+    return {given.function: given for given in marks if given}
 
 
 def _plan_arguments(given: dict[str, Any]) -> tuple[Interleave, Interleave] | None:
@@ -193,61 +185,33 @@ def rebuild_to_fit(
     Return None if nothing shrinks or TensorFlow cannot copy it. The caller rules out datasets
     that hold resources, because the copy would get a snapshot of each.
     """
-    graph = to_graph(dataset._variant_tensor)
-    if graph is None:
+    graph = dataset_graphs.to_graph(dataset._variant_tensor)
+    # Resources that are found only now were inside a captured dataset or an element.
+    if graph is None or dataset_graphs.holds_mutable_resources(graph):
         return None
-    nodes = {node.name: node for node in graph.node}
-    if any(node.op.startswith(("VarHandleOp", "MutableHashTable", "MutableDense")) for node in graph.node):
-        return None  # They were inside a captured dataset or an element.
     functions = {function.signature.name: function for function in graph.library.function}
-    parallel = [node for node in graph.node if node.op == _PARALLEL_OP]
+    parallel = [node for node in graph.node if node.op == dataset_graphs.PARALLEL_OP]
     at_once = max(1, seen + (hidden if len(parallel) > seen else 0))
     changed, largest, room = False, 0, room.split(at_once)
     for node in parallel:
-        cycle, block, buffer, prefetch, calls = (
-            nodes[name].attr["value"].tensor.int64_val[0] for name in node.input[-5:]
-        )
-        function = node.attr["f"].func.name
-        inner = demand.background_threads([each.op for each in functions[function].node_def])
-        stock = demand.stock_interleave(cycle, calls, prefetch, limits.visible_cpus)._replace(inner=inner)
-        plan = fit_interleave(stock, room, needed_calls=max(2, calls), margin=0)
+        given = dataset_graphs.arguments_of(graph, node)
+        if given is None:
+            continue
+        inner = demand.background_threads([each.op for each in functions[given.function].node_def])
+        stock = demand.stock_interleave(given.cycle, given.calls, given.prefetch, limits.visible_cpus)
+        stock = stock._replace(inner=inner)
+        plan = fit_interleave(stock, room, needed_calls=max(2, given.calls), margin=0)
         largest = max(largest, plan.threads())
         if plan != stock:
-            _report(stock, plan, calls != demand.AUTOTUNE, limits)
-            deterministic, changed = node.attr["deterministic"].s, True
-            respecify(
-                graph, node, Arguments(plan.cycle, block, buffer, 0, plan.calls, deterministic, function)
+            _report(stock, plan, given.calls != demand.AUTOTUNE, limits)
+            changed = True
+            dataset_graphs.respecify(
+                graph, node, given._replace(cycle=plan.cycle, prefetch=0, calls=plan.calls)
             )
     if not changed:
         return None
     with ops.colocate_with(dataset._variant_tensor):
-        return from_graph(graph), at_once * largest
-
-
-def to_graph(variant: Any) -> Any:
-    try:
-        serialized = gen_dataset_ops.dataset_to_graph_v2(variant, _IGNORE_EXTERNAL_STATE)
-    except errors.OpError:  # Some sources have no graph, and no graph may exceed 2 GB.
-        return None
-    return graph_pb2.GraphDef.FromString(serialized.numpy())
-
-
-def from_graph(graph: Any) -> Any:
-    return gen_experimental_dataset_ops.dataset_from_graph(graph.SerializeToString())
-
-
-def respecify(graph: Any, node: Any, given: Arguments) -> None:
-    """Give other sizes to an interleave in a dataset's graph, and make it sequential or parallel."""
-    del node.input[-5 if node.op == _PARALLEL_OP else -2 :]
-    node.op = _PARALLEL_OP if given.calls else "InterleaveDataset"
-    node.attr["deterministic"].s = given.deterministic
-    if not given.calls:
-        del node.attr["deterministic"]
-    for value in given[: 5 if given.calls else 2]:
-        constant = graph.node.add(name=f"size_{len(graph.node)}", op="Const")
-        constant.attr["dtype"].type = dtypes.int64.as_datatype_enum
-        constant.attr["value"].tensor.CopyFrom(tensor_util.make_tensor_proto(value, dtypes.int64))
-        node.input.append(constant.name)
+        return dataset_graphs.from_graph(graph), at_once * largest
 
 
 def _report(stock: Interleave, plan: Interleave, calls_are_explicit: bool, limits: Limits) -> None:
@@ -258,8 +222,8 @@ def _report(stock: Interleave, plan: Interleave, calls_are_explicit: bool, limit
         FIX.report.warn(
             f"a parallel interleave with a cycle length of {plan.cycle} does not fit the thread limit, so it "
             "runs sequentially. The order is the same until an input raises an error: if that is ignored, "
-            "the order differs from there on. A checkpoint of its iterator loads only into a sequential "
-            "interleave. Raise the limit or lower the cycle length to avoid this."
+            "the order differs from there on. Stock TensorFlow cannot load a checkpoint of its iterator. "
+            "Raise the limit or lower the cycle length to avoid this."
         )
     elif calls_are_explicit and plan.calls < stock.calls:
         FIX.report.warn(

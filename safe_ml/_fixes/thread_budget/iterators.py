@@ -16,7 +16,7 @@ from tensorflow.python.framework import ops
 from tensorflow.python.ops import gen_dataset_ops, gen_experimental_dataset_ops
 
 from safe_ml._core.imports import is_being_imported
-from safe_ml._fixes.thread_budget import FIX, demand, interleave, pipelines, snapshots
+from safe_ml._fixes.thread_budget import FIX, checkpoints, demand, interleave, pipelines, snapshots
 from safe_ml._fixes.thread_budget.reservations import RESERVATIONS
 
 if TYPE_CHECKING:
@@ -96,8 +96,16 @@ def _one_shot(make: Callable[[Any], Any], dataset: Any) -> Any:
 def _sized_variant(variant: Any, iterator: Any) -> Any:
     dataset = demand.DATASETS.get(id(variant))
     plan = None if dataset is None else _plan(dataset)
-    if dataset is None or plan is None:
-        return variant
+    if plan is not None:
+        variant = _follow(plan, dataset, iterator)
+    if isinstance(iterator, ops.EagerTensor) and isinstance(variant, ops.EagerTensor):
+        with FIX.report.bookkeeping():
+            source = checkpoints.Source(variant, interleave.asked_for(plan.stages) if plan else {})
+            setattr(iterator, checkpoints.SOURCE_MARK, source)
+    return variant
+
+
+def _follow(plan: pipelines.Plan, dataset: Any, iterator: Any) -> Any:
     with FIX.report.bookkeeping():
         if iterator is not None:
             threads = plan.threads if context.executing_eagerly() else plan.threads._replace(certain=0)
@@ -108,7 +116,7 @@ def _sized_variant(variant: Any, iterator: Any) -> Any:
             options = Options(threading_options={"private_threadpool_size": plan.pool})
             if plan.drop_autotuner:
                 options.autotune_options.enabled = False
-            with ops.colocate_with(variant):
+            with ops.colocate_with(dataset._variant_tensor_attr):
                 serialized = options.SerializeToString()
                 return gen_dataset_ops.options_dataset(plan.variant, serialized, **dataset._flat_structure)
     return plan.variant
@@ -138,6 +146,7 @@ _OPS: dict[str, Callable[..., Any]] = {
         f"parallel_interleave_dataset{version}": interleave.build_to_fit
         for version in ("", "_v2", "_v3", "_v4")
     },
+    "deserialize_iterator": checkpoints.restore_either_kind,
     "snapshot_dataset_v2": snapshots.with_stocks_fingerprint,
     "legacy_parallel_interleave_dataset_v2": interleave.build_to_fit,
 }

@@ -36,6 +36,7 @@ class Plan(NamedTuple):
     drop_autotuner: bool
     needs: demand.Demand
     threads: Threads
+    stages: list[Any]
 
 
 class _Rebuilt(dataset_ops.UnaryUnchangedStructureDataset):  # type: ignore[misc]
@@ -81,7 +82,7 @@ def plan(
     outside = background + needs.interleaving
     certain = needs.background + needs.certain + (not drop_autotuner)
     if not demand.HAS_PRIVATE_POOLS:
-        return Plan(variant, None, False, needs, Threads(outside, certain))
+        return Plan(variant, None, False, needs, Threads(outside, certain), stages)
     # The estimate must not starve the pool, because calls that wait for each other would hang.
     stock_may_fit = visible <= min(room.on_stock - certain, room.free - outside - SPARE)
     room = room.less(min(outside, max(certain, room.free * 2 // 3)))
@@ -91,7 +92,7 @@ def plan(
     if explicit is not None:
         size = max(0, explicit or visible)
         warn_if_too_large(f"private_threadpool_size={explicit}", size, tasks.headroom(), tasks)
-        return Plan(variant, None, False, needs, Threads(outside + size, certain + size))
+        return Plan(variant, None, False, needs, Threads(outside + size, certain + size), stages)
     if getattr(traced_function(), "name", "").startswith("Dataset_"):
         # Inside another dataset's function, each of that one's threads can run a copy of this iterator.
         room = room.split(SPARE)._replace(spare=0)
@@ -108,7 +109,7 @@ def plan(
                 f"leaves it fewer threads. If they wait for each other, it will hang; {tasks.remedy}."
             )
     threads = Threads(outside + size, certain + size, max(0, visible - size))
-    return Plan(variant, size if size < visible else None, drop_autotuner, needs, threads)
+    return Plan(variant, size if size < visible else None, drop_autotuner, needs, threads, stages)
 
 
 def refuse_if_hopeless(threads: Threads, limits: Limits, tasks: TaskLimit) -> None:

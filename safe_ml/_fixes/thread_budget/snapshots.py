@@ -10,7 +10,7 @@ from tensorflow.python.eager import context
 from tensorflow.python.framework import tensor_util
 from tensorflow.python.lib.io import file_io
 
-from safe_ml._fixes.thread_budget import FIX, demand, interleave
+from safe_ml._fixes.thread_budget import FIX, dataset_graphs, demand, interleave
 from safe_ml._fixes.thread_budget.reservations import RESERVATIONS, report_resize
 
 # Each fingerprint costs three copies of the pipeline's graph, so a large one is not searched.
@@ -41,7 +41,7 @@ def with_stocks_fingerprint(
     """A snapshot is stored under a hash of the pipeline before it, sizes included."""
 
     def fingerprint(graph: Any) -> int:
-        copy = interleave.to_graph(build(interleave.from_graph(graph), path, *args, **kwargs))
+        copy = dataset_graphs.to_graph(build(dataset_graphs.from_graph(graph), path, *args, **kwargs))
         # The last, because the pipeline may hold an earlier snapshot.
         return [int(node.attr["hash"].i) for node in copy.node if node.op == "SnapshotDatasetV2"][-1]
 
@@ -59,17 +59,16 @@ def with_stocks_fingerprint(
 
 def _find(dataset: Any, path: Any, fingerprint: Callable[[Any], int]) -> int | None:
     stages = list(demand.stages(dataset))
-    marks = [getattr(stage._variant_tensor_attr, interleave.ARGUMENTS_MARK, None) for stage in stages]
-    asked_for = {given.function: given for given in marks if given}
+    asked_for = interleave.asked_for(stages)
     visible = RESERVATIONS.limits().visible_cpus
     if not asked_for or not RESERVATIONS.near_limits() or demand.demand_of(stages, visible).resources:
         return None
-    graph = interleave.to_graph(dataset._variant_tensor)
+    graph = dataset_graphs.to_graph(dataset._variant_tensor)
     if graph is None:
         return None
     nodes = [node for node in graph.node if "f" in node.attr and node.attr["f"].func.name in asked_for]
     for node in nodes:
-        interleave.respecify(graph, node, asked_for[node.attr["f"].func.name])
+        dataset_graphs.respecify(graph, node, asked_for[node.attr["f"].func.name])
     stocks = fingerprint(graph)
     folder = tensor_util.constant_value(path) if tensor_util.is_tensor(path) else path
     stored = (
@@ -82,14 +81,14 @@ def _find(dataset: Any, path: Any, fingerprint: Callable[[Any], int]) -> int | N
         and graph.ByteSize() < _LARGEST_GRAPH_TO_SEARCH
     ):
         for sizes in _smaller_sizes(asked_for[nodes[0].attr["f"].func.name], visible):
-            interleave.respecify(graph, nodes[0], sizes)
+            dataset_graphs.respecify(graph, nodes[0], sizes)
             candidate = fingerprint(graph)
             if str(candidate % 2**64) in stored:
                 return candidate
     return stocks
 
 
-def _smaller_sizes(given: interleave.Arguments, visible_cpus: int) -> Iterator[interleave.Arguments]:
+def _smaller_sizes(given: dataset_graphs.Arguments, visible_cpus: int) -> Iterator[dataset_graphs.Arguments]:
     """Yield the sizes under which the first release of safe_ml may have stored the snapshot."""
     stock = demand.stock_interleave(given.cycle, given.calls, given.prefetch, visible_cpus)
     for calls in range(stock.calls):

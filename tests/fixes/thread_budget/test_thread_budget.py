@@ -285,6 +285,14 @@ def test_a_checkpoint_of_a_sequential_interleave_loads_once_the_calls_are_droppe
 
 @slow
 @private_pools
+def test_checkpoints_load_whichever_interleaves_were_sequential():
+    script = CASES / "checkpoints.py"
+    results = play(script, *names(script), prefix=big_host(tasks=200)).assert_clean()
+    assert results.stderr.count("changed between parallel and sequential") == 3, results
+
+
+@slow
+@private_pools
 def test_only_a_certain_minimum_is_refused():
     script = """
         import tempfile
