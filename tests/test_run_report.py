@@ -92,4 +92,5 @@ def test_a_resize_is_in_the_status_the_log_and_the_report():
     before_summary, _, summary = outcome.stderr.partition("thread-budget acted")
     for text in (detail, logged, before_summary, summary):
         assert all(word in text for word in ("intra-op", "128", "RLIMIT_NPROC of 200")), outcome
-    assert re.search(r"peak threads: \d+ of 200 .* \d+ tf_", summary), outcome
+    # Newer releases of TensorFlow name their threads.
+    assert re.search(r"peak threads: \d+ of 200 .* \d+ (tf_data|in iterators' pools)", summary), outcome

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
 import warnings
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from types import TracebackType
-    from typing import Callable
+    from typing import Callable, ContextManager
 
 _INFO, _WARNING = 20, 30
 # What status() shows of one fix. A job that recovers all day must not collect a line for each time.
@@ -16,6 +17,8 @@ _MOST_NOTES = 12
 
 # Told of all that any fix says, and whether it is a decision. SAFE_ML_REPORT sets it.
 listener: Callable[[str, bool], None] = lambda message, is_decision: None  # noqa: E731
+# Goes around a call that starts the named pool, because most libraries leave their threads unnamed.
+starting_pool: Callable[[str], ContextManager[object]] = contextlib.nullcontext
 
 
 def _log(level: int, message: str) -> None:

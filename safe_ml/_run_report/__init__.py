@@ -6,6 +6,7 @@ import atexit
 import contextlib
 import os
 import sys
+from typing import ContextManager
 
 from safe_ml._core import forks, report
 from safe_ml._fixes import FIXES
@@ -35,6 +36,9 @@ class _RunReport:
             if "multiprocessing.util" in sys.modules:  # Its forked children skip atexit.
                 sys.modules["multiprocessing.util"].Finalize(None, self.finish, exitpriority=-100)
 
+    def starting_pool(self, name: str) -> ContextManager[object]:
+        return self._sampler.starting_pool(name) if self._sampler else contextlib.nullcontext()
+
     def finish(self) -> None:
         if self._sampler is None or self._finished:
             return
@@ -62,4 +66,4 @@ def start() -> None:
 def _begin(forked: bool) -> None:
     global _current
     _current = _RunReport(forked)
-    report.listener = _current.hear
+    report.listener, report.starting_pool = _current.hear, _current.starting_pool

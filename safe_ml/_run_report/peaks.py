@@ -10,6 +10,7 @@ import signal
 import sys
 import time
 from collections import Counter
+from typing import Iterator
 
 from safe_ml._limits import rlimits
 from safe_ml._limits.files import read
@@ -18,12 +19,13 @@ from safe_ml._limits.files import read
 _INTERVAL_SECONDS = 0.02
 # Listing descriptors costs more than counting threads, so it is done this many times less often.
 _DESCRIPTOR_STRIDE = 5
-UNNAMED = "unnamed (Python, BLAS, OpenMP)"
 
 
 class Sampler:
     def __init__(self) -> None:
-        self.threads_by_pool: Counter[str] = Counter()
+        # Both are by thread id. A thread that has only its process's name has an empty one here.
+        self._names_at_peak: dict[str, str] = {}
+        self._pools: dict[str, str] = {}
         self.threads = self.descriptors = 0
         self._running = sys.platform == "linux"
         if self._running:
@@ -39,6 +41,17 @@ class Sampler:
             self._sample_descriptors()
         return self
 
+    @contextlib.contextmanager
+    def starting_pool(self, name: str) -> Iterator[None]:
+        before = _thread_ids()
+        yield
+        self._pools.update(dict.fromkeys(_thread_ids() - before, name))
+
+    def threads_by_pool(self) -> Counter[str]:
+        return Counter(
+            name or self._pools.get(thread, "unnamed") for thread, name in self._names_at_peak.items()
+        )
+
     def _run(self) -> None:
         signal.pthread_sigmask(signal.SIG_BLOCK, range(1, signal.SIGSYS + 1))
         turn = 0
@@ -52,14 +65,13 @@ class Sampler:
     def _sample_threads(self) -> None:
         count = rlimits.own_threads()
         if count > self.threads:
-            with contextlib.suppress(OSError):
-                own_name = read("/proc/self/comm")
-                names = filter(
-                    None, (read(f"/proc/self/task/{n}/comm") for n in os.listdir("/proc/self/task"))
-                )
-                self.threads_by_pool = Counter(
-                    UNNAMED if name == own_name else name.rstrip("\n0123456789_-/:. ") for name in names
-                )
+            own_name = read("/proc/self/comm")
+            names = {thread: read(f"/proc/self/task/{thread}/comm") for thread in _thread_ids()}
+            self._names_at_peak = {
+                thread: "" if name == own_name else name.rstrip("\n0123456789_-/:. ")
+                for thread, name in names.items()
+                if name
+            } or self._names_at_peak
             self.threads = count
 
     def _sample_descriptors(self) -> None:
@@ -68,3 +80,10 @@ class Sampler:
         except OSError as error:
             count = (rlimits.soft_limit("RLIMIT_NOFILE") or 0) if error.errno == errno.EMFILE else 0
         self.descriptors = max(self.descriptors, count)
+
+
+def _thread_ids() -> set[str]:
+    try:
+        return set(os.listdir("/proc/self/task"))
+    except OSError:  # No descriptor is left, or this is not Linux.
+        return set()

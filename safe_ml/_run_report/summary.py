@@ -56,7 +56,7 @@ def usages(peaks: Sampler) -> list[Usage]:
     if sys.platform != "linux":
         return []
     tasks, descriptors = read_limits().tasks, rlimits.soft_limit("RLIMIT_NOFILE")
-    pools = peaks.threads_by_pool.most_common()
+    pools = peaks.threads_by_pool().most_common()
     named = [f"{count} {pool}" for pool, count in pools[:_MOST_POOLS_NAMED]]
     others = sum(count for _, count in pools[_MOST_POOLS_NAMED:])
     return [

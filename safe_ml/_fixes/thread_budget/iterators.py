@@ -15,6 +15,7 @@ from tensorflow.python.eager import context
 from tensorflow.python.framework import ops
 from tensorflow.python.ops import gen_dataset_ops, gen_experimental_dataset_ops
 
+from safe_ml._core import report
 from safe_ml._core.imports import is_being_imported
 from safe_ml._fixes.thread_budget import FIX, checkpoints, demand, interleave, pipelines, snapshots
 from safe_ml._fixes.thread_budget.reservations import RESERVATIONS
@@ -73,7 +74,8 @@ def _initialise(op: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     if len(args) >= 2:
         RESERVATIONS.release(args[1])  # Initialising it again replaces its threads.
         args = (_sized_variant(args[0], args[1]), *args[1:])
-    return op(*args, **kwargs)
+    with report.starting_pool("in iterators' pools"):
+        return op(*args, **kwargs)
 
 
 def _consume(op: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -8,6 +8,7 @@ import sys
 from importlib.machinery import ExtensionFileLoader
 from typing import TYPE_CHECKING, Any, Callable
 
+from safe_ml._core import report
 from safe_ml._core.fix import NotNeeded
 from safe_ml._core.patches import Patches
 from safe_ml._fixes.thread_budget import FIX, variables
@@ -84,7 +85,7 @@ def _load(load: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     if size is None:
         return load(*args, **kwargs)
     before = rlimits.own_threads()
-    with variables.shown({_OPENMP: size}):
+    with variables.shown({_OPENMP: size}), report.starting_pool("BLAS"):
         loaded = load(*args, **kwargs)
     if rlimits.own_threads() - before == size - 1 > 0:  # OpenBLAS starts its pool as it loads.
         RESERVATIONS.saved["BLAS"] = max(0, min(RESERVATIONS.limits().visible_cpus, OPENBLAS_MOST) - size)

@@ -6,6 +6,7 @@ import contextlib
 import sys
 from typing import TYPE_CHECKING, Any, Callable, Iterator
 
+from safe_ml._core import report
 from safe_ml._core.imports import on_first_call
 from safe_ml._core.versions import parse_version
 from safe_ml._fixes.thread_budget import FIX, variables
@@ -221,7 +222,8 @@ def _starting(
             # Before 2.4 an XLA device starts a second intra-op pool, which ignores the variable.
             if _version() < (2, 4):
                 narrow = _first_sizes[_INTRA]
-    with variables.shown(values), affinity.narrowed(narrow):
+    pools = "in TensorFlow's servers" if serves else "intra-op and inter-op"
+    with variables.shown(values), affinity.narrowed(narrow), report.starting_pool(pools):
         yield later_size
     RESERVATIONS.announce()
 
