@@ -1,4 +1,4 @@
-"""Drop-in fixes for resource crashes in TensorFlow, tensorflow-io, Keras and MXNet.
+"""Drop-in fixes for resource crashes in TensorFlow, tensorflow-io, Keras, PyTorch and MXNet.
 
 Importing this package patches nothing and imports no framework. ``import safe_ml.autopatch``
 turns every fix on.

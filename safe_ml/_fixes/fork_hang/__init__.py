@@ -34,7 +34,7 @@ FIX = Fix(
     ],
     cause="A fork copies the runtime's thread pools but not their threads, so work given to them never runs.",
     remedy="Ends a child that can never go on, with an error that names the cause and `spawn`.",
-    affected="TensorFlow 1.15 to 2.22, JAX 0.4.13 and later",
+    affected="TensorFlow 1.15 to 2.22, JAX",
     symptoms=[
         Symptom(
             "A forked `multiprocessing` child hangs in TensorFlow or JAX",

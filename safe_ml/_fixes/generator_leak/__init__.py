@@ -31,7 +31,7 @@ FIX = Fix(
     ],
     cause="Every Python callback is stored on the process-wide default graph, with all that it holds.",
     remedy="Ties each callback to the datasets, iterators and graphs that can call it.",
-    affected="TensorFlow 2.5 to 2.18; 2.22 leaks only on eager calls, and frees some callbacks too early",
+    affected="TensorFlow 2.5 to 2.22",
     symptoms=[
         Symptom("Memory grows with each `from_generator` dataset or `py_function`"),
         Symptom(

@@ -39,7 +39,7 @@ FIX = Fix(
     cause="A monitored session silently replaces its session, and an unnamed iterator dies with the old one.",
     remedy="Names the iterator so that it lives as long as its server, and otherwise initialises it again "
     "and translates its old handle.",
-    affected="TensorFlow 1.15, and 2.5 to 2.22 through compat.v1",
+    affected="TensorFlow 1.15 to 2.22",
     symptoms=[
         Symptom(
             "`NotFoundError: Resource ...IteratorResourceE does not exist`",

@@ -39,7 +39,7 @@ FIX = Fix(
     ],
     cause="MXNet and GluonCV use aliases that NumPy 1.24 removed, and `distutils`, gone in Python 3.12.",
     remedy="Supplies the missing names to MXNet, GluonCV and GluonNLP, and to nobody else.",
-    affected="MXNet 1.9.1 with NumPy 1.26, on Python 3.11 and 3.12; GluonCV 0.10.5",
+    affected="MXNet 1.9.1, GluonCV 0.10.5",
     symptoms=[
         Symptom(
             "`AttributeError: module 'numpy' has no attribute 'bool'`",

@@ -43,7 +43,7 @@ FIX = Fix(
     ],
     cause="TensorFlow leaves s3:// to tensorflow-io, whose last release cannot load beside 2.18 or later.",
     remedy="Registers a file system for s3:// that is backed by boto3, which must be installed.",
-    affected="TensorFlow 2.18 to 2.22, and earlier ones without tensorflow-io",
+    affected="TensorFlow 2.18 to 2.22",
     symptoms=[
         Symptom("`File system scheme 's3' not implemented`", r"File system scheme 's3' not implemented"),
         Symptom(

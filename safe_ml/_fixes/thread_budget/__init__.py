@@ -84,10 +84,10 @@ FIX = Fix(
     ],
     cause="Thread pools are sized from the host's CPUs, whatever the task limit or CPU quota.",
     remedy="Sizes each pool from the limits in force and the jobs that share them.",
-    affected="TensorFlow 1.15 to 2.22, JAX 0.4.13 to 0.12, MXNet 1.9, PyTorch 2.13",
+    affected="TensorFlow 1.15 to 2.22, JAX, MXNet, PyTorch",
     symptoms=[
         Symptom(
-            "`Thread tf_data_private_threadpool creation via pthread_create() failed`, status 134",
+            "`creation via pthread_create() failed`, status 134",
             r"creation via pthread_create\(\) failed",
         ),
         Symptom("`OpenBLAS blas_thread_init: pthread_create failed`", r"blas_thread_init: pthread_create"),
