@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.helpers import AUTOPATCH, needs, record_proof, run
+from tests.helpers import AUTOPATCH, needs, record_proof, run, version
 from tests.scenarios import play_once
 
 MODELS = Path(__file__).parent / "cases" / "models.py"
@@ -20,7 +20,8 @@ tensorflow_2 = needs("tensorflow", since=(2,))
 
 
 def patched():
-    return play_once(MODELS, *QUICK, *GRADIENTS, "new_registry_entries", "gradient_of_a_saved_copy")
+    saved = ["gradient_of_a_saved_copy"] if version("tensorflow") >= (2, 6) else []
+    return play_once(MODELS, *QUICK, *GRADIENTS, "new_registry_entries", *saved)
 
 
 @tensorflow_2
