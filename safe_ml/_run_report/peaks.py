@@ -45,7 +45,12 @@ class Sampler:
     def starting_pool(self, name: str) -> Iterator[None]:
         before = _thread_ids()
         yield
-        self._pools.update(dict.fromkeys(_thread_ids() - before, name))
+        after = _thread_ids()
+        if before and after:
+            # Each iterator brings new ids, so those that the report can no longer need are dropped.
+            for thread in set(self._pools).difference(after, self._names_at_peak):
+                self._pools.pop(thread, None)
+            self._pools.update(dict.fromkeys(after - before, name))
 
     def threads_by_pool(self) -> Counter[str]:
         return Counter(
