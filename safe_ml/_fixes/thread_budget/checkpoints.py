@@ -28,6 +28,8 @@ class Source(NamedTuple):
     variant: Any
     asked_for: dict[str, Arguments]
     """The interleaves that the user made parallel, by the name of their function."""
+    copy: Any = None
+    """What the iterator runs in place of `variant`, if a restore has switched its interleaves."""
 
 
 class _Switch(NamedTuple):
@@ -56,9 +58,11 @@ def _restore_into_copy(
     iterator: Any, source: Source, restore: Callable[..., Any], attempt: Callable[[], object]
 ) -> bool:
     graph = dataset_graphs.to_graph(source.variant)
-    if graph is None or dataset_graphs.holds_mutable_resources(graph):
+    if graph is None or dataset_graphs.holds_mutable_resources(graph) or not _can_be_put_back(graph):
         return False
     choices = list(_choices(list(_switches(graph, source))))
+    if source.copy is not None:
+        choices.insert(0, ())
     if not choices:
         return False
     try:
@@ -67,20 +71,44 @@ def _restore_into_copy(
         return False
     for choice in choices:
         try:
-            # The raw op is not wrapped, so the copy is not sized again.
-            gen_dataset_ops.MakeIterator(dataset=_switched(graph, choice), iterator=iterator)
+            _start(iterator, source._replace(copy=_switched(graph, choice) if choice else None))
             attempt()
         except errors.OpError:
             continue
-        FIX.report.recovered(
-            f"an iterator's checkpoint was written under other limits, so {len(choice)} of its interleaves "
-            "changed between parallel and sequential to match it"
-        )
+        if choice:
+            FIX.report.recovered(
+                f"an iterator's checkpoint was written under other limits, so {len(choice)} of its "
+                "interleaves changed between parallel and sequential to match it"
+            )
         return True
     # A restore that fails leaves the iterator where it was.
-    gen_dataset_ops.MakeIterator(dataset=source.variant, iterator=iterator)
+    _start(iterator, source)
     restore(iterator, position)
     return False
+
+
+def _can_be_put_back(graph: Any) -> bool:
+    """Say whether saving, restarting and restoring an iterator leaves it as it was."""
+    # A seeded random op would start its sequence again, because no checkpoint holds its state.
+    for function in graph.library.function:
+        for node in function.node_def:
+            if "seed2" in node.attr and (node.attr["seed2"].i or node.attr["seed"].i):
+                return False
+    # TensorFlow hangs after it restores a symbolic checkpoint of a parallel interleave.
+    for node in graph.node:
+        if node.op == "OptionsDataset":
+            from tensorflow.core.framework.dataset_options_pb2 import Options
+
+            if getattr(Options.FromString(node.attr["serialized_options"].s), "symbolic_checkpoint", False):
+                return False
+    return True
+
+
+def _start(iterator: Any, source: Source) -> None:
+    variant = source.variant if source.copy is None else source.copy
+    # The raw op is not wrapped, so the dataset is not sized again.
+    gen_dataset_ops.MakeIterator(dataset=variant, iterator=iterator)
+    setattr(iterator, SOURCE_MARK, source)
 
 
 def _switches(graph: Any, source: Source) -> Iterator[_Switch]:
