@@ -7,10 +7,11 @@ on the limit, the other jobs and the release of safe_ml. Nothing here runs until
 from __future__ import annotations
 
 import itertools
+import re
 from typing import Any, Callable, Iterator, NamedTuple
 
 from tensorflow.python.framework import errors, ops
-from tensorflow.python.ops import gen_dataset_ops
+from tensorflow.python.ops import gen_dataset_ops, gen_parsing_ops
 
 from safe_ml._fixes.thread_budget import FIX, dataset_graphs, demand
 from safe_ml._fixes.thread_budget.dataset_graphs import Arguments
@@ -18,6 +19,8 @@ from safe_ml._fixes.thread_budget.reservations import RESERVATIONS
 from safe_ml._fixes.thread_budget.sizes import SPARE
 
 SOURCE_MARK = "_safe_ml_source"
+# As a checkpoint names them.
+_OTHER_KIND = {"::Interleave": "::ParallelInterleaveV4", "::ParallelInterleaveV4": "::Interleave"}
 # Enough for every combination of six interleaves. Each attempt builds an iterator.
 _MOST_ATTEMPTS = 63
 
@@ -42,23 +45,36 @@ class _Switch(NamedTuple):
     more_threads: int
 
 
-def restore_either_kind(restore: Callable[..., Any], iterator: Any, *args: Any, **kwargs: Any) -> Any:
+def restore_either_kind(restore: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     try:
-        return restore(iterator, *args, **kwargs)
+        return restore(*args, **kwargs)
     except errors.NotFoundError as error:
-        source = getattr(iterator, SOURCE_MARK, None)
-        if source is not None and "Interleave" in error.message:
-            with FIX.report.bookkeeping(), ops.colocate_with(iterator):
-                if _restore_into_copy(iterator, source, restore, lambda: restore(iterator, *args, **kwargs)):
-                    return None
+        with FIX.report.bookkeeping():
+            if len(args) == 2 and hasattr(args[0], SOURCE_MARK) and _has_other_kind(args[1], error.message):
+                with ops.colocate_with(args[0]):
+                    if _restore_into_copy(restore, *args):
+                        return None
         raise
 
 
-def _restore_into_copy(
-    iterator: Any, source: Source, restore: Callable[..., Any], attempt: Callable[[], object]
-) -> bool:
+def _has_other_kind(state: Any, message: str) -> bool:
+    """Whether the checkpoint has the other kind of interleave on the path of the stage that was missed."""
+    missed = re.search(r"Iterator(::\w+(\[\d+\])?)+", message)
+    # TensorFlow adds a prefetch after one kind and not after the other.
+    path = missed.group().replace("::Prefetch", "") if missed else ""
+    others = [
+        (path[: each.start()] + _OTHER_KIND[each.group()]).encode()
+        for each in re.finditer("|".join(_OTHER_KIND), path)
+    ]
+    # One stage at a time, because a stage's state can be as large as a shuffle buffer.
+    stages = (gen_parsing_ops.serialize_tensor(stage).numpy().replace(b"::Prefetch", b"") for stage in state)
+    return bool(others) and any(other in stage for stage in stages for other in others)
+
+
+def _restore_into_copy(restore: Callable[..., Any], iterator: Any, state: Any) -> bool:
+    source: Source = getattr(iterator, SOURCE_MARK)
     graph = dataset_graphs.to_graph(source.variant)
-    if graph is None or dataset_graphs.holds_mutable_resources(graph) or not _can_be_put_back(graph):
+    if graph is None or dataset_graphs.holds_mutable_resources(graph) or _is_symbolic(graph):
         return False
     choices = list(_choices(list(_switches(graph, source))))
     if source.copy is not None:
@@ -72,7 +88,7 @@ def _restore_into_copy(
     for choice in choices:
         try:
             _start(iterator, source._replace(copy=_switched(graph, choice) if choice else None))
-            attempt()
+            restore(iterator, state)
         except errors.OpError:
             continue
         if choice:
@@ -87,21 +103,15 @@ def _restore_into_copy(
     return False
 
 
-def _can_be_put_back(graph: Any) -> bool:
-    """Say whether saving, restarting and restoring an iterator leaves it as it was."""
-    # A seeded random op would start its sequence again, because no checkpoint holds its state.
-    for function in graph.library.function:
-        for node in function.node_def:
-            if "seed2" in node.attr and (node.attr["seed2"].i or node.attr["seed"].i):
-                return False
-    # TensorFlow hangs after it restores a symbolic checkpoint of a parallel interleave.
+def _is_symbolic(graph: Any) -> bool:
+    """TensorFlow hangs after it restores a symbolic checkpoint of a parallel interleave."""
     for node in graph.node:
         if node.op == "OptionsDataset":
             from tensorflow.core.framework.dataset_options_pb2 import Options
 
             if getattr(Options.FromString(node.attr["serialized_options"].s), "symbolic_checkpoint", False):
-                return False
-    return True
+                return True
+    return False
 
 
 def _start(iterator: Any, source: Source) -> None:

@@ -288,7 +288,7 @@ def test_a_checkpoint_of_a_sequential_interleave_loads_once_the_calls_are_droppe
 def test_checkpoints_load_whichever_interleaves_were_sequential():
     script = CASES / "checkpoints.py"
     results = play(script, *names(script), prefix=big_host(tasks=200)).assert_clean()
-    assert results.stderr.count("changed between parallel and sequential") == 5, results
+    assert results.stderr.count("changed between parallel and sequential") == 6, results
 
 
 @slow

@@ -69,6 +69,31 @@ def one_that_is_sequential_now_was_parallel():
     resumes(lambda: pipeline(None, 2, None, None), lambda: pipeline(-1, -1, -1, -1))
 
 
+@scenario
+def with_a_seeded_random_op():
+    def pipeline(calls):
+        options = tf.data.Options()
+        options.experimental_external_state_policy = tf.data.experimental.ExternalStatePolicy.IGNORE
+        data = Dataset.range(99).interleave(pair, 4, num_parallel_calls=calls)
+        data = data.map(lambda x: x + tf.random.uniform([], 0, 2, tf.int64, seed=3) // 2)
+        return data.with_options(options)
+
+    resumes(lambda: pipeline(None), lambda: pipeline(2))
+
+
+@scenario
+def the_other_kind_over_another_source_fails_and_leaves_the_position():
+    dataset = Dataset.range(30).interleave(pair, 4, num_parallel_calls=2)
+    expected, iterator = rest_of(dataset)[1:], iter(dataset)
+    next(iterator)
+    with tempfile.TemporaryDirectory() as folder:
+        write(Dataset.range(99).skip(1).interleave(pair, 4), folder + "/position")
+        with raises(tf.errors.NotFoundError, "ParallelInterleave"):
+            tf.train.Checkpoint(position=iterator).read(folder + "/position")
+    if OUTLIVES_FAILURE:
+        same(rest_of(iterator), expected)
+
+
 def fails_to_read_another_pipelines_checkpoint(iterator):
     with tempfile.TemporaryDirectory() as folder:
         write(Dataset.range(99).skip(1), folder + "/position")
