@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import shutil
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from safe_ml._cli.installed import UNKNOWN, installed_versions
 from safe_ml._core import settings
@@ -13,6 +13,9 @@ from safe_ml._fixes import FIXES
 from safe_ml._fixes.thread_budget.sizes import stock_threads
 from safe_ml._limits import rlimits, schedulers
 from safe_ml._limits.budget import thread_budget
+
+if TYPE_CHECKING:
+    from safe_ml._core.fix import Versions
 
 SHARED_MEMORY = "/dev/shm"
 
@@ -54,7 +57,8 @@ class Diagnosis(NamedTuple):
 
 def diagnose() -> Diagnosis:
     installed = installed_versions()
-    faults, unfixable = _faults_and_obstacles(installed)
+    versions = {name: (0,) if each == UNKNOWN else parse_version(each) for name, each in installed.items()}
+    faults, unfixable = _faults_and_obstacles(versions)
     budget = thread_budget()
     limits = Limits(
         Limit(budget.cpus, budget.cpus_source),
@@ -63,11 +67,11 @@ def diagnose() -> Diagnosis:
         Limit(_free_shared_memory(), f"free in {SHARED_MEMORY}"),
     )
     visible, verdict = budget.visible_cpus, _verdict(faults, unfixable)
-    return Diagnosis(verdict, installed, limits, _jobs(), visible, stock_threads(visible), faults, unfixable)
+    threads = stock_threads(visible, versions.get("keras", ()))
+    return Diagnosis(verdict, installed, limits, _jobs(), visible, threads, faults, unfixable)
 
 
-def _faults_and_obstacles(installed: dict[str, str]) -> tuple[list[Fault], list[Obstacle]]:
-    versions = {name: (0,) if each == UNKNOWN else parse_version(each) for name, each in installed.items()}
+def _faults_and_obstacles(versions: Versions) -> tuple[list[Fault], list[Obstacle]]:
     disabled = settings.disabled_fixes([fix.name for fix in FIXES])
     faults, unfixable = [], []
     for fix in FIXES:

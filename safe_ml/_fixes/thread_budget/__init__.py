@@ -30,7 +30,7 @@ def _risk(versions: Versions) -> Risk | None:
     cpus, _, headroom, source, visible = thread_budget()
     job, stock = "job", min(visible, OPENBLAS_MOST) + visible * (5 if "jax" in versions else 1)
     if "tensorflow" in versions:
-        job, stock = "fit on TFRecord files", stock_threads(visible)
+        job, stock = "fit on TFRecord files", stock_threads(visible, versions.get("keras", ()))
     if headroom is not None and stock > headroom:
         return Risk(f"a stock {job} starts about {stock} threads, and the {source} admits {headroom}", CRASH)
     if cpus < visible:

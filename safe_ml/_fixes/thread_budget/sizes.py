@@ -20,14 +20,16 @@ SPARE = 8
 USUAL_CALLS = 16
 
 
-def stock_threads(visible_cpus: int) -> int:
+def stock_threads(visible_cpus: int, keras: tuple[int, ...] = ()) -> int:
     """Estimate the peak of a stock Keras fit on interleaved TFRecord files, with validation.
 
-    That is BLAS, intra-op and inter-op, and for each of two iterators a pool and an interleave.
+    That is BLAS, intra-op and inter-op, and for each live iterator a pool and an interleave.
     """
+    # Keras 3.16 still holds one epoch's validation iterator when it makes the next.
+    iterators = 3 if keras >= (3, 16) else 2
     cycle = -(-visible_cpus // 3)
     iterator = visible_cpus + Interleave(cycle, cycle, 2 * cycle).threads() + 4
-    return min(visible_cpus, OPENBLAS_MOST) + 2 * visible_cpus + 2 * iterator + SPARE
+    return min(visible_cpus, OPENBLAS_MOST) + 2 * visible_cpus + iterators * iterator + SPARE
 
 
 def computing_pool(limits: Limits, divisor: int) -> int:

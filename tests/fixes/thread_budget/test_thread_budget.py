@@ -1,5 +1,6 @@
 """thread-budget on the real frameworks. The 128 CPUs are simulated; the task limits are the kernel's."""
 
+import json
 import os
 import re
 import signal
@@ -9,7 +10,6 @@ from pathlib import Path
 
 import pytest
 
-from safe_ml._fixes.thread_budget.sizes import stock_threads
 from tests.helpers import AUTOPATCH, needs, record_proof, run
 from tests.scenarios import names, play
 from tools.big_host import big_host, can_simulate
@@ -17,6 +17,8 @@ from tools.ports import free_ports
 
 CASES = Path(__file__).parent / "cases"
 QUOTA = {"SLURM_CPUS_PER_TASK": 2}
+# How many copies of OpenBLAS load depends on whether SciPy is installed.
+NO_BLAS_POOL = {"OPENBLAS_NUM_THREADS": 1}
 COUNT = "import os\ndef threads(): return len(os.listdir('/proc/self/task'))\n"
 ROUTES = [
     *("eager", "as_numpy_iterator", "reduce", "reduce_inside_map", "distributed", "save"),
@@ -145,10 +147,11 @@ def test_calls_that_start_pools_of_their_own(jobs, tasks):
 @slow
 @private_pools
 @pytest.mark.parametrize("cpus", [8, 128])
-def test_the_estimate_of_stocks_threads_is_near_the_real_peak(cpus):
+def test_doctors_estimate_of_stocks_threads_is_near_the_real_peak(cpus):
     outcome = run(CASES / "tfrecord_fit.py", prefix=big_host(cpus)).assert_clean()
     peak = int(re.search(r"peak threads (\d+)", outcome.stdout).group(1))
-    assert 0.75 * peak <= stock_threads(cpus) <= 1.4 * peak
+    doctor = run("from safe_ml._cli import main; main()", "doctor", "--json", prefix=big_host(cpus))
+    assert 0.9 * peak <= json.loads(doctor.stdout)["stock_threads"] <= 1.15 * peak
 
 
 @private_pools
@@ -251,7 +254,7 @@ def test_an_overestimate_takes_no_calls_from_a_pipeline_that_stock_just_fits():
         print("DONE")
     """
     for attempt in (stock, patched):
-        attempt(script, tasks=490).assert_clean()
+        attempt(script, tasks=427, env=NO_BLAS_POOL).assert_clean()
 
 
 @slow
@@ -510,5 +513,5 @@ def test_s3_executor_fits(s3):
 @private_pools
 def test_address_space_limit():
     limit = "import resource; resource.setrlimit(resource.RLIMIT_AS, (6 << 30, 6 << 30))\n"
-    assert_aborts(patched(CASES / "keras_fit.py", first=limit))
+    assert_aborts(patched(CASES / "keras_fit.py", first=limit, env=NO_BLAS_POOL))
     patched(CASES / "keras_fit.py", first=limit + AUTOPATCH).assert_clean()
