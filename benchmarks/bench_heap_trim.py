@@ -2,11 +2,11 @@
 
 import json
 import resource
-import statistics
 import sys
 import time
+from functools import partial
 
-from harness import compare, measure, report
+from harness import compare, measure, paired_times, report
 
 ROWS, WIDTH, EPOCHS = 5000, 8000, 8
 BUFFER_MIB = ROWS * WIDTH * 4 / 2**20
@@ -38,7 +38,6 @@ def shuffled_fit(variant):
 
 
 def healthy_costs():
-    """Stock and patched take turns in one process, in short runs, so that noise falls on both."""
     import numpy as np
     import tensorflow as tf
 
@@ -58,16 +57,7 @@ def healthy_costs():
         work()
         return time.perf_counter() - start
 
-    costs = {}
-    for name, work in timed.items():
-        seconds(work, False), seconds(work, True)
-        pairs, deadline = [], time.monotonic() + SECONDS_PER_TIMING
-        while len(pairs) < 10 or time.monotonic() < deadline:
-            order = (True, False) if len(pairs) % 2 else (False, True)
-            pairs.append({patched: seconds(work, patched) for patched in order})
-        stock = statistics.median(pair[False] for pair in pairs)
-        costs[name] = (stock * statistics.median(pair[True] / pair[False] for pair in pairs), stock)
-    return costs
+    return {name: paired_times(partial(seconds, work), SECONDS_PER_TIMING) for name, work in timed.items()}
 
 
 def main():

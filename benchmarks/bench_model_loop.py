@@ -4,11 +4,11 @@ import gc
 import hashlib
 import json
 import os
-import statistics
 import sys
 import time
+from functools import partial
 
-from harness import measure, report
+from harness import measure, paired_times, report
 
 FIXES = ["keras-graph-leak", "generator-leak", "keras-workers"]
 ROUNDS = 50
@@ -90,7 +90,6 @@ def workloads():
 
 
 def healthy_costs():
-    """Stock and patched take turns in one process, in short runs, so that noise falls on both."""
     import safe_ml
 
     generated, timed = workloads()
@@ -102,16 +101,7 @@ def healthy_costs():
         work(data)
         return time.perf_counter() - start
 
-    costs = {}
-    for name, work in timed.items():
-        seconds(work, False), seconds(work, True)
-        pairs, deadline = [], time.monotonic() + SECONDS_PER_TIMING
-        while len(pairs) < 10 or time.monotonic() < deadline:
-            order = (True, False) if len(pairs) % 2 else (False, True)
-            pairs.append({patched: seconds(work, patched) for patched in order})
-        stock = statistics.median(pair[False] for pair in pairs)
-        costs[name] = (stock * statistics.median(pair[True] / pair[False] for pair in pairs), stock)
-    return costs
+    return {name: paired_times(partial(seconds, work), SECONDS_PER_TIMING) for name, work in timed.items()}
 
 
 def main():

@@ -1,12 +1,11 @@
 """The fixed DataLoader with 2 workers, beside stock and num_workers=0: batches per second, and memory."""
 
 import json
-import multiprocessing
 import sys
 import time
 from functools import partial
 
-from harness import compare, measure, report
+from harness import compare, measure, mib_with_workers, report
 
 import safe_ml
 
@@ -75,21 +74,12 @@ def speeds(name):
     return {key: figures["speed"] for key, figures in compare(variants, rounds=11).items()}
 
 
-def resident_mib():
-    """The memory of this process and its workers, with shared pages counted once."""
-    total = 0
-    for pid in ["self", *(child.pid for child in multiprocessing.active_children())]:
-        with open(f"/proc/{pid}/smaps_rollup") as lines:
-            total += next(int(line.split()[1]) for line in lines if line.startswith("Pss:"))
-    return total / 1024
-
-
 def memory(batch_size):
     loader = loader_classes()["safe"](Samples(IMAGE, 0, 16 * batch_size), batch_size)
-    before = peak = resident_mib()
+    before = peak = mib_with_workers()
     for batch in loader:
         batch.max().wait_to_read()
-        peak = max(peak, resident_mib())
+        peak = max(peak, mib_with_workers())
     return {"MiB": peak - before}
 
 

@@ -1,12 +1,11 @@
 """PyTorch's DataLoader with 2 workers: batches per second and memory, beside stock and num_workers=0."""
 
 import json
-import multiprocessing
 import sys
 import time
 from functools import partial
 
-from harness import compare, measure, report
+from harness import compare, measure, mib_with_workers, report
 
 BATCH = 32
 IMAGE = (3, 224, 224)
@@ -84,21 +83,12 @@ def speeds(name):
     return {key: figures["speed"] for key, figures in compare(variants, rounds=5).items()}
 
 
-def resident_mib():
-    """The memory of this process and its workers, with shared pages counted once."""
-    total = 0
-    for pid in ["self", *(child.pid for child in multiprocessing.active_children())]:
-        with open(f"/proc/{pid}/smaps_rollup") as lines:
-            total += next(int(line.split()[1]) for line in lines if line.startswith("Pss:"))
-    return total / 1024
-
-
 def memory(batch_size):
     loader = loaders(Samples(IMAGE, False, 0, 24 * batch_size), batch_size)["safe"]
-    before = peak = resident_mib()
+    before = peak = mib_with_workers()
     for batch in loader:
         touch(batch)
-        peak = max(peak, resident_mib())
+        peak = max(peak, mib_with_workers())
     return {"MiB": peak - before}
 
 

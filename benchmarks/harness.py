@@ -1,10 +1,12 @@
 """What the benchmarks share: fresh interpreters, alternating rounds, and one way to print a ratio."""
 
 import json
+import multiprocessing
 import os
 import statistics
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 # The benchmarks are run as scripts, and use the checkout's tools/.
@@ -35,6 +37,29 @@ def compare(variants, rounds=3):
         name: {figure: statistics.median(run[figure] for run in runs) for figure in runs[0]}
         for name, runs in results.items()
     }
+
+
+def paired_times(seconds, duration):
+    """Return the times of a short job, patched and stock, from pairs of runs in this process.
+
+    `seconds(patched)` times one run. The two take turns for `duration`, so that noise falls on both.
+    """
+    seconds(False), seconds(True)  # Warms up.
+    pairs, deadline = [], time.monotonic() + duration
+    while len(pairs) < 10 or time.monotonic() < deadline:
+        order = (True, False) if len(pairs) % 2 else (False, True)
+        pairs.append({patched: seconds(patched) for patched in order})
+    stock = statistics.median(pair[False] for pair in pairs)
+    return stock * statistics.median(pair[True] / pair[False] for pair in pairs), stock
+
+
+def mib_with_workers():
+    """The memory of this process and its workers, with shared pages counted once."""
+    total = 0
+    for pid in ["self", *(child.pid for child in multiprocessing.active_children())]:
+        with open(f"/proc/{pid}/smaps_rollup") as lines:
+            total += next(int(line.split()[1]) for line in lines if line.startswith("Pss:"))
+    return total / 1024
 
 
 def report(label, value, baseline, unit, against="stock", target=""):
