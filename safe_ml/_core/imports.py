@@ -111,15 +111,26 @@ def around_import(name: str, begin: Callable[[ModuleType], None], end: Callable[
     wrapt has no hook that runs before a module does.
     """
     _FINDER.brackets.setdefault(name, []).append((begin, end))
-    if _FINDER not in sys.meta_path:
-        sys.meta_path.insert(0, _FINDER)
+    _FINDER.install()
 
 
-class _BracketFinder:
+def instead_of_missing(name: str, fill: Callable[[ModuleType], bool]) -> None:
+    """If `name` is missing and its import would end the program, let `fill` make it or return False."""
+    _FINDER.brackets.setdefault(name, [])
+    _FINDER.stand_ins[name] = _StandInLoader(fill)
+    _FINDER.install()
+
+
+class _Finder:
     def __init__(self) -> None:
         self.brackets: dict[str, list[Bracket]] = {}
+        self.stand_ins: dict[str, _StandInLoader] = {}
         # Python holds its global import lock around find_spec, so this needs no lock.
         self._searching: set[str] = set()
+
+    def install(self) -> None:
+        if self not in sys.meta_path:
+            sys.meta_path.insert(0, self)
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
         if name not in self.brackets or name in self._searching or name in sys.modules:
@@ -131,12 +142,29 @@ class _BracketFinder:
             spec = find_spec(name)
         finally:
             self._searching.discard(name)
-        if spec is not None and spec.loader is not None:
+        if spec is None and name in self.stand_ins:
+            from safe_ml._core.fatal_import import would_end_program
+
+            if would_end_program(name, sys._getframe(1)):
+                return ModuleSpec(name, self.stand_ins[name])  # type: ignore[arg-type]
+        if spec is not None and spec.loader is not None and self.brackets[name]:
             spec.loader = _BracketLoader(spec.loader, self.brackets[name])  # type: ignore[assignment]
         return spec
 
 
-_FINDER = _BracketFinder()
+_FINDER = _Finder()
+
+
+class _StandInLoader:
+    def __init__(self, fill: Callable[[ModuleType], bool]) -> None:
+        self._fill = fill
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        return None
+
+    def exec_module(self, module: ModuleType) -> None:
+        if not self._fill(module):
+            raise ModuleNotFoundError(f"No module named {module.__name__!r}", name=module.__name__)
 
 
 class _BracketLoader:

@@ -7,7 +7,7 @@ import threading
 from typing import TYPE_CHECKING, NamedTuple
 
 from safe_ml._core import imports, report
-from safe_ml._core.fix import After, During, NotNeeded
+from safe_ml._core.fix import After, During, Instead, NotNeeded
 from safe_ml._core.patches import Patches
 
 if TYPE_CHECKING:
@@ -55,7 +55,7 @@ class _HookState:
         self.enabled = self._enabling = True
         try:
             name = self.hook.module
-            if isinstance(self.hook, After) or name not in sys.modules:
+            if isinstance(self.hook, (After, Instead)) or name not in sys.modules:
                 self._listen()
             elif isinstance(self.hook, During):
                 self.outcome = FixStatus(NOT_NEEDED, f"{name} is already imported")
@@ -75,12 +75,18 @@ class _HookState:
         self._listening = True
         if isinstance(self.hook, After):
             imports.after_import(self.hook.module, self._on_imported)
+        elif isinstance(self.hook, Instead):
+            imports.instead_of_missing(self.hook.module, self._on_missing)
         else:
             imports.around_import(self.hook.module, self._apply, self._on_import_ended)
 
     def _on_import_ended(self, worked: bool) -> None:
         if isinstance(self.hook, During):
             self._patches.undo()
+
+    def _on_missing(self, module: ModuleType) -> bool:
+        self._apply(module)
+        return self._patches.changed_anything
 
     def _on_imported(self, module: ModuleType) -> None:
         self._listening = False

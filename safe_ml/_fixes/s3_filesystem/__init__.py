@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from safe_ml._core.fix import After, Before, Fix, Risk, Symptom
+from safe_ml._core.fix import After, Before, Fix, Instead, Risk, Symptom
 
 if TYPE_CHECKING:
     from safe_ml._core.fix import Versions
@@ -40,6 +40,7 @@ FIX = Fix(
         After("tensorflow", ".patch:after_tensorflow"),
         Before("tensorflow_io.python.ops", ".patch:before_tensorflow_io"),
         After("tensorflow_io.python.ops", ".patch:after_tensorflow_io"),
+        Instead("tensorflow_io", ".stand_in:fill"),
     ],
     cause="TensorFlow leaves s3:// to tensorflow-io, whose last release cannot load beside 2.18 or later.",
     remedy="Registers a file system for s3:// that is backed by boto3, which must be installed.",
@@ -50,11 +51,13 @@ FIX = Fix(
             "`unable to load libtensorflow_io_plugins.so`", r"unable to load libtensorflow_io_plugins\.so"
         ),
         Symptom("`s3:// needs boto3`", r"s3:// needs boto3"),
+        Symptom("`No module named 'tensorflow_io'`", r"No module named 'tensorflow_io'"),
     ],
     risk=_risk,
     obstacle=_obstacle,
     next_step=(
         "Run: pip install boto3. Beside TensorFlow 2.17 or earlier, an installed tensorflow-io serves s3:// "
-        "instead, once the program imports it. 'safe-ml run --report' shows why the fix stayed out."
+        "instead, once the program imports it. 'safe-ml run --report' shows why the fix stayed out. "
+        "If 'import tensorflow_io' fails and only s3:// is needed, remove that line."
     ),
 )

@@ -44,7 +44,7 @@ def after_tensorflow(tensorflow: Any, patches: Patches) -> None:
         is_likely = parse_version(tensorflow.__version__) < compatibility.FIRST_TENSORFLOW_WITHOUT_IO
         if is_likely or not _fails_to_load(library):
             raise NotNeeded(_LEFT_TO_IO)
-    _serve(patches)
+    serve(patches)
 
 
 def before_tensorflow_io(_: object, patches: Patches) -> None:
@@ -53,13 +53,13 @@ def before_tensorflow_io(_: object, patches: Patches) -> None:
     library = _tensorflow_io_plugin()
     if not library or not _fails_to_load(library):
         raise NotNeeded(_LEFT_TO_IO)
-    _serve(patches)
+    serve(patches)
 
 
 def after_tensorflow_io(ops: Any, patches: Patches) -> None:
     if not _plugin and compatibility.has_s3_scheme():
         _check_endpoint()
-    _serve(patches)
+    serve(patches)
     imports.check_names(ops, ["LazyLoader._load"])
     patches.wrap(ops.LazyLoader, "_load", _load_ops)
 
@@ -82,7 +82,7 @@ def _fails_to_load(library: str) -> bool:
     return False
 
 
-def _serve(patches: Patches) -> None:
+def serve(patches: Patches) -> None:
     global _plugin
     if _plugin and _plugin.enabled:
         patches.on_undo(lambda: None)  # Another hook of this fix has made the changes.

@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 from tests.fixes.s3_filesystem.marks import on_ours, on_tensorflow_io
-from tests.helpers import AUTOPATCH, ROOT, needs, record_proof, run
+from tests.helpers import AUTOPATCH, ROOT, needs, record_proof, run, version
 
 EXAMPLE = ROOT / "examples" / "s3_filesystem.py"
 ROUND_TRIP = """
@@ -61,6 +61,31 @@ def test_it_takes_the_place_of_a_tensorflow_io_that_cannot_load(imports, s3):
     assert outcome.stdout.startswith("applied") and "0.37.1 with TensorFlow 2.16" in outcome.stdout
     assert "safe_ml:" not in outcome.stderr
     assert ("unable to load" in outcome.stderr) == (not imports.startswith(AUTOPATCH))
+
+
+without_tensorflow_io = pytest.mark.skipif(
+    bool(version("tensorflow-io")), reason="tensorflow-io is installed"
+)
+
+
+@on_ours
+@without_tensorflow_io
+@pytest.mark.parametrize("imports", ["tensorflow as tf, tensorflow_io", "tensorflow_io, tensorflow as tf"])
+def test_a_script_that_imports_a_missing_tensorflow_io_runs(imports, s3):
+    own_op = "try: tensorflow_io.audio\nexcept NotImplementedError as e: print(e)"
+    script = f"import {imports}, sys, safe_ml\nassert not hasattr(tensorflow_io, 'x')\n{ROUND_TRIP}{own_op}"
+    assert "No module named 'tensorflow_io'" in run("import tensorflow_io").stderr
+    outcome = run(script, first=AUTOPATCH, env=s3).assert_clean()
+    assert outcome.stdout.startswith("applied") and "0.37.1 with TensorFlow 2.16" in outcome.stdout
+    assert "safe_ml:" not in outcome.stderr
+
+
+@without_tensorflow_io
+@pytest.mark.skipif(version("tensorflow") >= (2, 14), reason="the fix serves s3:// here")
+def test_the_import_fails_as_on_stock_where_the_fix_cannot_serve():
+    outcome = run("import tensorflow_io", first="import safe_ml; safe_ml.patch(only='s3-filesystem')")
+    assert outcome.stderr.endswith("ModuleNotFoundError: No module named 'tensorflow_io'\n"), outcome
+    assert "safe_ml:" not in outcome.stderr
 
 
 @needs("tensorflow", before=(2, 14))
