@@ -24,6 +24,10 @@ QUESTIONS = [
     "import importlib.util\nprint(importlib.util.find_spec('absent') or 'no')",
     "from concurrent.futures import ThreadPoolExecutor\ndef load():\n    import absent\n"
     "print(ThreadPoolExecutor().submit(load).exception() and 'no')",
+    "import atexit\ndef load():\n    import absent\n    print('yes')\natexit.register(load)\nprint('no')",
+    "class A:\n    def __del__(self):\n        import absent\n        print('yes')\nA()\nprint('no')",
+    "import weakref\ndef load():\n    import absent\n    print('yes')\n"
+    "weakref.finalize(set(), load)\nprint('no')",
 ]
 
 
@@ -44,13 +48,12 @@ def test_a_program_that_asks_for_the_module_gets_stocks_answer(script, env):
     assert run(script, first=OFFER, env=env).stdout == run(script, env=env).stdout == "no\n"
 
 
-def test_a_probe_from_the_command_line_gets_stocks_answer(tmp_path):
+@pytest.mark.parametrize("code", ["import absent", "import json, absent", "import imports_absent"])
+def test_a_probe_from_the_command_line_gets_stocks_answer(code, env, tmp_path):
     (tmp_path / "sitecustomize.py").write_text(OFFER)
-    probe, program = (
-        run_command([sys.executable, "-c", code], env={"PYTHONPATH": tmp_path})
-        for code in ("import absent", "import absent, json")
-    )
-    assert NOT_FOUND in probe.stderr and program.status == 0
+    for words in (["-c", code], ["-"], ["-i"]):
+        assert NOT_FOUND in run_command([sys.executable, *words], env=env, stdin=code + "\n").stderr
+    assert run_command([sys.executable, "-c", f"import safe_ml; {code}"], env=env).status == 0
 
 
 def test_an_installed_module_wins(tmp_path):

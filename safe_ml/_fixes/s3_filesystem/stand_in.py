@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any, NoReturn
@@ -26,6 +27,7 @@ _OWN_OPS = (
     "genome",
     "image",
 )
+_FOR_CHILDREN = os.path.join(os.path.dirname(__file__), "for_children")
 
 
 def fill(module: Any, patches: Patches) -> None:
@@ -34,9 +36,22 @@ def fill(module: Any, patches: Patches) -> None:
     import tensorflow  # noqa: F401
 
     serve(patches)
-    module.__version__, module.__getattr__ = "0+not.installed", _refuse
-    patches.on_undo(lambda: sys.modules.get("tensorflow_io") is module and sys.modules.pop("tensorflow_io"))
+    set_names(module)
+    # A spawned child repeats the import under multiprocessing's `try`. A Pool hangs if that fails.
+    sys.path.append(_FOR_CHILDREN)
+    patches.on_undo(lambda: _withdraw(module))
     FIX.report.decided("tensorflow-io is not installed, so an empty module stands in for it")
+
+
+def set_names(module: Any) -> None:
+    module.__version__, module.__getattr__ = "0+not.installed", _refuse
+
+
+def _withdraw(module: Any) -> None:
+    if _FOR_CHILDREN in sys.path:
+        sys.path.remove(_FOR_CHILDREN)
+    if sys.modules.get("tensorflow_io") is module:
+        del sys.modules["tensorflow_io"]
 
 
 def _refuse(name: str) -> NoReturn:

@@ -80,6 +80,24 @@ def test_a_script_that_imports_a_missing_tensorflow_io_runs(imports, s3):
     assert "safe_ml:" not in outcome.stderr
 
 
+@on_ours
+@without_tensorflow_io
+def test_spawned_children_get_the_stand_in_for_tensorflow_io(s3):
+    script = """
+        import multiprocessing
+        if __name__ == "__main__":
+            import safe_ml.autopatch
+        import tensorflow as tf, tensorflow_io
+        def write(path):
+            tf.io.write_file(path, "DONE")
+        if __name__ == "__main__":
+            with multiprocessing.get_context("spawn").Pool(1) as pool:
+                pool.apply(write, ["s3://bucket/from-child"])
+            print(tf.io.read_file("s3://bucket/from-child").numpy().decode())
+    """
+    run(script, env=s3).assert_clean()
+
+
 @without_tensorflow_io
 @pytest.mark.skipif(version("tensorflow") >= (2, 14), reason="the fix serves s3:// here")
 def test_the_import_fails_as_on_stock_where_the_fix_cannot_serve():
