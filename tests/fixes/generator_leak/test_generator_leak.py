@@ -153,7 +153,9 @@ def test_a_half_read_iterator_is_finalized_at_exit():
 @tensorflow_2
 @pytest.mark.slow
 def test_stock_fails_to_finalize_it():
-    assert REFUSED in run(HALF_READ).stderr
+    # Stock hangs instead if the prefetching thread is still in the generator when Python ends.
+    let_the_buffer_fill = "import atexit, time; atexit.register(time.sleep, 2)"
+    assert REFUSED in run(HALF_READ, first=let_the_buffer_fill).stderr
 
 
 @tensorflow_2
