@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -6,6 +7,9 @@ from hypothesis import HealthCheck, settings
 from tools.s3_server import find_moto, s3_server
 
 pytest.register_assert_rewrite("tests.helpers", "tests.scenarios")
+
+# A shell starts a background job with Ctrl-C ignored, which the scripts under test would inherit.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=[HealthCheck.too_slow]

@@ -144,7 +144,6 @@ def slow(index):
 
 def interrupted():
     """Prints its workers once they are stuck, and then ends as the variable ENDING says."""
-    signal.signal(signal.SIGINT, signal.default_int_handler)
     batches = iter(Loader(Samples(100, slow), 1, num_workers=2))
     sys.kept = [batches, *(next(batches) for _ in range(4))]
     print("workers", *workers(), flush=True)
