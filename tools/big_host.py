@@ -16,7 +16,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from safe_ml._limits.rlimits import user_threads
+from safe_ml._limits.rlimits import own_threads, threads_elsewhere
 
 
 def can_simulate():
@@ -49,7 +49,7 @@ def task_limit(tasks):
         atexit.register(shutil.rmtree, home)
         os.chown(home, user, user)
         return ["prlimit", f"--nproc={tasks}", "setpriv", *become, *reading, "env", f"HOME={home}"]
-    return ["prlimit", f"--nproc={user_threads() + tasks}"]
+    return ["prlimit", f"--nproc={own_threads() + threads_elsewhere() + tasks}"]
 
 
 if __name__ == "__main__":

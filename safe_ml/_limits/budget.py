@@ -111,7 +111,7 @@ def _shared_limits(root: str) -> Iterator[TaskLimit]:
         source = f"RLIMIT_NPROC of {tasks}"
         if not rlimits.in_host_namespace("pid"):
             source += " (an upper bound: this user's threads outside this PID namespace cannot be seen)"
-        yield _divided(own + max(0, tasks - rlimits.user_threads()), others, source, remedy)
+        yield _divided(max(own, tasks - rlimits.threads_elsewhere()), others, source, remedy)
 
 
 def _divided(ceiling: int, others: list[siblings.Sibling], source: str, remedy: str) -> TaskLimit:

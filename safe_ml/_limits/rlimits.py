@@ -60,9 +60,11 @@ def user_processes() -> Iterator[tuple[int, int]]:
             yield int(process), _threads_in(folder)
 
 
-def user_threads() -> int:
-    """Count the threads of all of this user's processes, as RLIMIT_NPROC does."""
-    return max(sum(threads for _, threads in user_processes()), own_threads())
+def threads_elsewhere() -> int:
+    """Count the threads of this user's other processes, which RLIMIT_NPROC counts with ours."""
+    # Not getpid(), since /proc may belong to an outer PID namespace.
+    own = number(os.path.basename(os.path.realpath("/proc/self")))
+    return sum(threads for process, threads in user_processes() if process != own)
 
 
 def task_limit() -> int | None:

@@ -42,6 +42,24 @@ def test_the_users_other_processes_count():
 
 
 @as_root
+def test_threads_that_start_and_end_meanwhile_do_not_move_the_ceiling():
+    script = """
+        import threading, time
+        from safe_ml._limits.budget import read_limits
+
+        def churn():
+            while True:
+                threading.Thread(target=time.sleep, args=(0.001,), daemon=True).start()
+                time.sleep(0.0005)
+
+        threading.Thread(target=churn, daemon=True).start()
+        print({read_limits().tasks.ceiling for _ in range(300)}, flush=True)
+    """
+    outcome = run(script, prefix=task_limit(200))
+    assert outcome.stdout == "{200}\n", outcome
+
+
+@as_root
 def test_a_user_whom_a_nested_namespace_maps_to_its_root_is_not_exempt():
     if subprocess.run([*task_limit(30), *NESTED, "true"], capture_output=True).returncode:
         pytest.skip("needs user namespaces for ordinary users")
