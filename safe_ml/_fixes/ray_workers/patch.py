@@ -56,7 +56,8 @@ def apply_to_client(module: ModuleType, patches: Patches) -> None:
     """Ray Client's functions are exported by a server process of its own, so the fixes go there first."""
     told: weakref.WeakSet[Any] = weakref.WeakSet()
 
-    def call_remote(original: Callable[..., Any], connection: Any, *args: Any, **kwargs: Any) -> Any:
+    def call_remote(*positional: Any, **kwargs: Any) -> Any:
+        original, connection, *args = positional  # The keywords are the task's own, and may have any name.
         if connection not in told:
             try:
                 connection.put(_Call(_adopt, _own_choices()))

@@ -188,6 +188,8 @@ def ray_client():
         import json, probes, ray, safe_ml
         safe_ml.patch(only={FEW})
         ray.init({CLIENT!r}, runtime_env={{"env_vars": {{"USERS_A": "1"}}}})
+        subtract = ray.remote(lambda original, connection: original - connection)
+        assert ray.get(subtract.remote(original=3, connection=2)) == 1, "keywords may have any name"
         print(json.dumps([probes.look_in_task(), probes.look_in_actor()]))
     """
     for found in json.loads(python(driver, env=dict(os.environ, SAFE_ML_CPUS="3")).stdout.splitlines()[-1]):
