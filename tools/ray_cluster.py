@@ -22,7 +22,10 @@ def ray_start():
     subprocess.run([ray, "get-auth-token", "--generate"], check=True, stdout=subprocess.DEVNULL)
     sizes = [f"--num-cpus={_CPUS}", f"--object-store-memory={_STORE_BYTES}"]
     services = ["--include-dashboard=true", "--ray-client-server-port=10001"]
-    subprocess.run([ray, "start", "--head", "--node-ip-address=127.0.0.1", *sizes, *services], check=True)
+    # With gRPC's fork handlers on, the server that Ray forks for a client often dies before it starts.
+    env = dict(os.environ, GRPC_ENABLE_FORK_SUPPORT="0")
+    start = [ray, "start", "--head", "--node-ip-address=127.0.0.1", *sizes, *services]
+    subprocess.run(start, check=True, env=env)
     return "127.0.0.1:6379"
 
 
