@@ -16,7 +16,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from safe_ml._limits.rlimits import own_threads, threads_elsewhere
+from safe_ml._limits.rlimits import other_processes, own_threads
 
 
 def can_simulate():
@@ -49,7 +49,8 @@ def task_limit(tasks):
         atexit.register(shutil.rmtree, home)
         os.chown(home, user, user)
         return ["prlimit", f"--nproc={tasks}", "setpriv", *become, *reading, "env", f"HOME={home}"]
-    return ["prlimit", f"--nproc={own_threads() + threads_elsewhere() + tasks}"]
+    running = own_threads() + sum(threads for _, threads in other_processes())
+    return ["prlimit", f"--nproc={running + tasks}"]
 
 
 if __name__ == "__main__":

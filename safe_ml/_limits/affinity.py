@@ -7,6 +7,7 @@ import os
 from typing import Iterator
 
 from safe_ml._core import forks
+from safe_ml._limits.rlimits import own_thread_ids
 
 # The whole mask of each thread that is inside `narrowed`.
 _whole_masks: list[set[int]] = []
@@ -25,7 +26,7 @@ def visible_cpus() -> int:
 def narrowed(cpus: int) -> Iterator[None]:
     """Show the calling thread only `cpus` CPUs. Threads that it starts meanwhile get them all back too."""
     whole = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set()
-    earlier = _thread_ids() if cpus < len(whole) else set()
+    earlier = own_thread_ids() if cpus < len(whole) else set()
     if not earlier:
         yield
         return
@@ -49,7 +50,7 @@ def _widen_new_threads(earlier: set[int], narrow: set[int], whole: set[int]) -> 
     widened = True
     while widened:  # One that was still narrow may have started another.
         widened = False
-        for thread in _thread_ids() - earlier:
+        for thread in own_thread_ids() - earlier:
             earlier.add(thread)
             with contextlib.suppress(OSError):  # It has ended.
                 if os.sched_getaffinity(thread) == narrow != whole:
@@ -60,13 +61,6 @@ def _widen_new_threads(earlier: set[int], narrow: set[int], whole: set[int]) -> 
 def _set_mask(thread: int, mask: set[int]) -> None:
     with contextlib.suppress(OSError):  # Some sandboxes forbid it.
         os.sched_setaffinity(thread, mask)
-
-
-def _thread_ids() -> set[int]:
-    try:
-        return set(map(int, os.listdir("/proc/self/task")))
-    except OSError:
-        return set()
 
 
 forks.in_forked_child(_whole_masks.clear)

@@ -99,7 +99,8 @@ def _task_limit(visible: int, root: str) -> TaskLimit | None:
 
 def _shared_limits(root: str) -> Iterator[TaskLimit]:
     own, tasks, groups = rlimits.own_threads(), rlimits.task_limit(), list(cgroups.task_headrooms(root))
-    others = list(siblings.others()) if groups or tasks is not None else []
+    processes = list(rlimits.other_processes()) if groups or tasks is not None else []
+    others = list(siblings.others(processes))
     for headroom, source in groups:
         remedy = "raise it with docker run --pids-limit, the kubelet's podPidsLimit or systemd's TasksMax"
         inside = [
@@ -111,7 +112,7 @@ def _shared_limits(root: str) -> Iterator[TaskLimit]:
         source = f"RLIMIT_NPROC of {tasks}"
         if not rlimits.in_host_namespace("pid"):
             source += " (an upper bound: this user's threads outside this PID namespace cannot be seen)"
-        yield _divided(max(own, tasks - rlimits.threads_elsewhere()), others, source, remedy)
+        yield _divided(max(own, tasks - sum(threads for _, threads in processes)), others, source, remedy)
 
 
 def _divided(ceiling: int, others: list[siblings.Sibling], source: str, remedy: str) -> TaskLimit:

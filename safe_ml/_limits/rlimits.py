@@ -39,15 +39,24 @@ def own_threads() -> int:
         return 1
 
 
+def own_thread_ids() -> set[int]:
+    try:
+        return set(map(int, os.listdir("/proc/self/task")))
+    except OSError:  # No descriptor is left, or this is not Linux.
+        return set()
+
+
 def _threads_in(task_folder: os.stat_result) -> int:
     # One link per thread, besides "." and "..": far cheaper than reading a status file.
     return max(1, task_folder.st_nlink - 2)
 
 
-def user_processes() -> Iterator[tuple[int, int]]:
-    """Yield the id and the thread count of each of this user's processes."""
+def other_processes() -> Iterator[tuple[int, int]]:
+    """Yield the id and the thread count of each of this user's other processes."""
+    # Not getpid(), since /proc may belong to an outer PID namespace.
+    own = os.path.basename(os.path.realpath("/proc/self"))
     try:
-        processes = [name for name in os.listdir("/proc") if name.isdigit()]
+        processes = [name for name in os.listdir("/proc") if name.isdigit() and name != own]
     except OSError:
         return
     user = os.getuid()
@@ -58,13 +67,6 @@ def user_processes() -> Iterator[tuple[int, int]]:
             continue
         if folder.st_uid == user:
             yield int(process), _threads_in(folder)
-
-
-def threads_elsewhere() -> int:
-    """Count the threads of this user's other processes, which RLIMIT_NPROC counts with ours."""
-    # Not getpid(), since /proc may belong to an outer PID namespace.
-    own = number(os.path.basename(os.path.realpath("/proc/self")))
-    return sum(threads for process, threads in user_processes() if process != own)
 
 
 def task_limit() -> int | None:

@@ -12,7 +12,7 @@ import functools
 import os
 import re
 import sys
-from typing import Any, Iterator, NamedTuple
+from typing import Any, Iterable, Iterator, NamedTuple
 
 from safe_ml._limits import rlimits
 from safe_ml._limits.files import read
@@ -61,13 +61,13 @@ def withdraw() -> None:
         _libc().munmap(_ADDRESS, 1)
 
 
-def others() -> Iterator[Sibling]:
-    """Yield this user's other jobs.
+def others(processes: Iterable[tuple[int, int]] | None = None) -> Iterator[Sibling]:
+    """Yield this user's other jobs. `processes` saves a caller that has listed them a second walk.
 
     A parent or child that has not started its framework is a launcher or a helper, and not a job.
     """
-    for pid, threads in rlimits.user_processes():
-        name = _NAME.search(_first_mappings(pid)) if pid != os.getpid() else None
+    for pid, threads in rlimits.other_processes() if processes is None else processes:
+        name = _NAME.search(_first_mappings(pid))
         if name and (int(name.group(1)) or not _is_parent_or_child(pid)):
             yield Sibling(pid, threads, int(name.group(1)))
 

@@ -24,8 +24,8 @@ _DESCRIPTOR_STRIDE = 5
 class Sampler:
     def __init__(self) -> None:
         # Both are by thread id. A thread that has only its process's name has an empty one here.
-        self._names_at_peak: dict[str, str] = {}
-        self._pools: dict[str, str] = {}
+        self._names_at_peak: dict[int, str] = {}
+        self._pools: dict[int, str] = {}
         self.threads = self.descriptors = 0
         self._running = sys.platform == "linux"
         if self._running:
@@ -43,9 +43,9 @@ class Sampler:
 
     @contextlib.contextmanager
     def starting_pool(self, name: str) -> Iterator[None]:
-        before = _thread_ids()
+        before = rlimits.own_thread_ids()
         yield
-        after = _thread_ids()
+        after = rlimits.own_thread_ids()
         if before and after:
             # Each iterator brings new ids, so those that the report can no longer need are dropped.
             for thread in set(self._pools).difference(after, self._names_at_peak):
@@ -71,7 +71,7 @@ class Sampler:
         count = rlimits.own_threads()
         if count > self.threads:
             own_name = read("/proc/self/comm")
-            names = {thread: read(f"/proc/self/task/{thread}/comm") for thread in _thread_ids()}
+            names = {thread: read(f"/proc/self/task/{thread}/comm") for thread in rlimits.own_thread_ids()}
             self._names_at_peak = {
                 thread: "" if name == own_name else name.rstrip("\n0123456789_-/:. ")
                 for thread, name in names.items()
@@ -85,10 +85,3 @@ class Sampler:
         except OSError as error:
             count = (rlimits.soft_limit("RLIMIT_NOFILE") or 0) if error.errno == errno.EMFILE else 0
         self.descriptors = max(self.descriptors, count)
-
-
-def _thread_ids() -> set[str]:
-    try:
-        return set(os.listdir("/proc/self/task"))
-    except OSError:  # No descriptor is left, or this is not Linux.
-        return set()
