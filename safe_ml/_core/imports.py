@@ -11,6 +11,8 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from typing import Any, Callable, Iterable
 
+    from safe_ml._core.fix import Fix
+
     Bracket = tuple[Callable[[ModuleType], None], Callable[[bool], None]]
 
 
@@ -24,14 +26,16 @@ def resolve(target: str, package: str | None = None) -> Any:
     return _attribute(import_module(module, package), path)
 
 
-def on_first_call(target: str, package: str) -> Callable[..., Any]:
-    """Return a stand-in for a function whose module cannot be imported yet."""
-    function = None
+def on_first_call(fix: Fix, target: str) -> Callable[..., Any]:
+    """Load a fix's wrapper `target` on its first call. If it does not load, stock's function serves."""
+    loaded = None
 
-    def call(*args: Any, **kwargs: Any) -> Any:
-        nonlocal function
-        function = function or resolve(target, package)
-        return function(*args, **kwargs)
+    def call(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        nonlocal loaded
+        if loaded is None:
+            with fix.report.bookkeeping():
+                loaded = resolve(target, fix.package)
+        return loaded(original, *args, **kwargs) if loaded else original(*args, **kwargs)
 
     return call
 

@@ -7,6 +7,7 @@ import functools
 import sys
 from typing import Any, Callable
 
+from safe_ml._common import tensorflow_runtime
 from safe_ml._core import forks, imports
 from safe_ml._core.fix import NotNeeded
 from safe_ml._core.patches import Patches
@@ -20,15 +21,14 @@ _triggers = Patches()
 
 
 def apply_to_tensorflow(session: Any, patches: Patches) -> None:
-    from tensorflow.python.eager import context, execute
+    from tensorflow.python.eager import execute
 
     runtime = getattr(execute, "pywrap_tfe", None) or execute.pywrap_tensorflow
     imports.check_names(runtime, ["TFE_Py_Execute", "TFE_Py_FastPathExecute"])
 
     def watch_from_next_op() -> None:
         # A child that never runs an op, such as most data workers, gets no extra thread.
-        has_context = getattr(context._context, "_context_handle", None) is not None
-        if has_context or session._python_session_create_counter.get_cell().value():
+        if tensorflow_runtime.has_started():
             _triggers.wrap(runtime, "TFE_Py_Execute", _start_and_call)
             _triggers.wrap(runtime, "TFE_Py_FastPathExecute", _start_and_call)
             _triggers.wrap(session.BaseSession, "_do_call", _start_and_call)

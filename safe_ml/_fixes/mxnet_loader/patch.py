@@ -9,10 +9,10 @@ import inspect
 import multiprocessing.pool
 import sys
 from functools import partial
-from typing import TYPE_CHECKING, Any, Callable
+from typing import TYPE_CHECKING, Any
 
 from safe_ml._core.fix import NotNeeded
-from safe_ml._core.imports import MissingName, check_names, resolve
+from safe_ml._core.imports import MissingName, check_names, on_first_call
 from safe_ml._fixes.mxnet_loader import FIX, subclass_pools
 
 if TYPE_CHECKING:
@@ -28,19 +28,19 @@ def apply(dataloader: Any, patches: Patches) -> None:
         raise NotNeeded("it applies to Linux only")
     loader = dataloader.DataLoader
     _check_loader(dataloader)
-    begin_epoch = _wrapper(".loader_workers:begin_epoch")
-    patches.wrap(loader, "__init__", _wrapper(".loader_workers:construct"))
+    begin_epoch = on_first_call(FIX, ".loader_workers:begin_epoch")
+    patches.wrap(loader, "__init__", on_first_call(FIX, ".loader_workers:construct"))
     patches.wrap(loader, "_prefetch_iter" if hasattr(loader, "_prefetch_iter") else "__iter__", begin_epoch)
     if hasattr(dataloader, "DataLoaderV1"):
         patches.wrap(dataloader.DataLoaderV1, "__iter__", begin_epoch)
     patches.wrap(multiprocessing.pool.Pool, "__init__", partial(subclass_pools.construct_pool, loader))
 
-    patches.wrap(sys.modules["mxnet.random"], "seed", _wrapper(".seeds:note_mxnet_seed"))
+    patches.wrap(sys.modules["mxnet.random"], "seed", on_first_call(FIX, ".seeds:note_mxnet_seed"))
     reader = sys.modules["mxnet.recordio"].MXIndexedRecordIO
-    patches.wrap(reader, "read_idx", _wrapper(".records:read_exclusively"))
+    patches.wrap(reader, "read_idx", on_first_call(FIX, ".records:read_exclusively"))
 
     array = dataloader.nd.NDArray
-    patches.wrap(array, "_to_shared_mem", _wrapper(".queues:to_shared_mem"))
+    patches.wrap(array, "_to_shared_mem", on_first_call(FIX, ".queues:to_shared_mem"))
     _replace_reducer(dataloader.ForkingPickler, array, patches)
     if hasattr(dataloader, "reduce_np_ndarray"):
         _replace_reducer(dataloader.ForkingPickler, dataloader._mx_np.ndarray, patches)
@@ -57,22 +57,8 @@ def _check_loader(dataloader: Any) -> None:
         check_names(dataloader, ["_as_in_context"])
 
 
-def _wrapper(target: str) -> Callable[..., Any]:
-    """Load the wrapper `target` on its first call. If it does not load, stock's function serves."""
-    loaded = None
-
-    def call(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        nonlocal loaded
-        if loaded is None:
-            with FIX.report.bookkeeping():
-                loaded = resolve(target, __package__)
-        return loaded(original, *args, **kwargs) if loaded else original(*args, **kwargs)
-
-    return call
-
-
 def _replace_reducer(pickler: Any, kind: type, patches: Patches) -> None:
     reducers = pickler._extra_reducers
     previous = reducers[kind]
-    ours = reducers[kind] = partial(_wrapper(".queues:reduce_instead_of"), previous)
+    ours = reducers[kind] = partial(on_first_call(FIX, ".queues:reduce_instead_of"), previous)
     patches.on_undo(lambda: reducers[kind] is ours and pickler.register(kind, previous))

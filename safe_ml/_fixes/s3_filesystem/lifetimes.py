@@ -16,7 +16,7 @@ import threading
 import traceback
 from typing import Any, Callable
 
-from safe_ml._common import iterator_exit
+from safe_ml._common import iterator_exit, tensorflow_runtime
 from safe_ml._core import forks
 from safe_ml._core.patches import Patches
 from safe_ml._fixes.s3_filesystem import FIX
@@ -106,11 +106,7 @@ class Lifetimes:
             del CALLS.active[id(key)]
 
     def _after_fork(self) -> None:
-        from tensorflow.python.client.session import _python_session_create_counter as sessions
-        from tensorflow.python.eager.context import context_safe
-
-        has_started = getattr(context_safe(), "_initialized", False) or sessions.get_cell().value()
-        self._forked_from_running_tensorflow = bool(has_started)
+        self._forked_from_running_tensorflow = tensorflow_runtime.has_started()
         if self.postponed:
             _keep_for_ever(self.postponed)
             self.postponed = []

@@ -26,7 +26,7 @@ _LEFT_TO_IO = "tensorflow-io is installed, and serves s3:// once it is imported"
 _NEEDS = (
     "tensorflow.python.lib.io.file_io:is_directory",
     "tensorflow.python.lib.io.file_io:FileIO.readline",
-    "tensorflow.python.eager.context:context_safe",
+    "tensorflow.python.eager.context:_context",
     "tensorflow.python.client.session:_python_session_create_counter.get_cell",
     "tensorflow.python.lib.io.file_io:_pywrap_file_io.IsDirectory",
     "tensorflow.python.framework.load_library:py_tf.TF_RegisterFilesystemPlugin",

@@ -63,7 +63,7 @@ FIX = Fix(
         After("jax._src.xla_bridge", ".native_pools:size_xla", ["_backends", "backends"]),
         After("jax._src.compiler", ".native_pools:size_xla_compiler"),
         During("tensorflow.python.pywrap_tensorflow", ".patch:size_globbing"),
-        After("tensorflow.python.eager.context", ".patch:size_eager_runtime", ["context_safe"]),
+        After("tensorflow.python.eager.context", ".patch:size_eager_runtime", ["_context"]),
         After("tensorflow.python.client.session", ".patch:size_sessions", ["BaseSession", "config_pb2"]),
         After("tensorflow.python.client.device_lib", ".patch:size_device_listing"),
         After("tensorflow.python.training.server_lib", ".patch:size_servers", ["c_api.TF_NewServer"]),

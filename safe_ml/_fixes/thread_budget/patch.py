@@ -6,6 +6,7 @@ import contextlib
 import sys
 from typing import TYPE_CHECKING, Any, Callable, Iterator
 
+from safe_ml._common import tensorflow_runtime
 from safe_ml._core import report
 from safe_ml._core.imports import on_first_call
 from safe_ml._core.versions import parse_version
@@ -64,7 +65,7 @@ def size_eager_runtime(context: Any, patches: Patches) -> None:
         patches.wrap(native, "TFE_EnableCollectiveOps", _new_server)
         for name in [name for name in vars(native) if name.startswith("TFE_ContextSetServerDef")]:
             patches.wrap(native, name, _connect)
-    if getattr(context.context_safe(), "_context_handle", None) or _sessions_made():
+    if tensorflow_runtime.has_started():
         _first_sizes.setdefault(_INTRA, limits.visible_cpus)
         if computing_pool(limits, _INTRA_DIVISOR) < limits.visible_cpus and not variables.set_by_user(_INTRA):
             FIX.report.warn(
@@ -80,7 +81,7 @@ def size_sessions(session: Any, patches: Patches) -> None:
         proto = session.config_pb2.ConfigProto
         if target or not isinstance(config, (proto, type(None))):
             return construct(self, target, graph, config)  # type: ignore[no-any-return]
-        if _sessions_made() and not getattr(config, "use_per_session_threads", False):
+        if tensorflow_runtime.has_made_a_session() and not getattr(config, "use_per_session_threads", False):
             return construct(self, target, graph, config)  # type: ignore[no-any-return]
         given = sys.modules["tensorflow.python.eager.context"].context().config if config is None else config
         with _starting(given.intra_op_parallelism_threads, given.inter_op_parallelism_threads) as inter_op:
@@ -155,7 +156,7 @@ def size_xla_compiler(functions: Any, patches: Patches) -> None:
 
 def size_data_workers(server_lib: Any, patches: Patches) -> None:
     require_task_limit()
-    patches.wrap(server_lib.WorkerServer, "__init__", on_first_call(".iterators:data_worker", __package__))
+    patches.wrap(server_lib.WorkerServer, "__init__", on_first_call(FIX, ".iterators:data_worker"))
 
 
 def size_iterators(dataset_ops: Any, patches: Patches) -> None:
@@ -170,7 +171,7 @@ def size_snapshots(module: Any, patches: Patches) -> None:
     """The class has lived in three modules."""
     require_task_limit()
     if "_SnapshotDataset" in vars(module):
-        around = on_first_call(".snapshots:with_fewer_shards", __package__)
+        around = on_first_call(FIX, ".snapshots:with_fewer_shards")
         patches.wrap(module._SnapshotDataset, "__init__", around)
 
 
@@ -284,12 +285,6 @@ def _check_room(intra_op: int | None, inter_op: int | None, limits: Limits) -> N
         )
     elif free < min(_SMALLEST_RUNTIME, 2 * limits.visible_cpus):
         raise no_room("TensorFlow", _SMALLEST_RUNTIME, free, limits.tasks)
-
-
-def _sessions_made() -> bool:
-    session = sys.modules.get("tensorflow.python.client.session")
-    counter = getattr(session, "_python_session_create_counter", None)
-    return bool(counter and counter.get_cell().value())
 
 
 def _version() -> tuple[int, ...]:
