@@ -8,14 +8,16 @@ from tests.scenarios import play_once
 
 EPOCHS = Path(__file__).parent / "cases" / "epochs.py"
 HARDER = ("while_epochs_are_cut_short", "in_a_fit")
+# glibc leaves up to 64 MiB at the top of each thread's arena, by chance. This makes that rarer.
 SMALL_TOPS = {"MALLOC_TRIM_THRESHOLD_": 4 << 20}
+# This rules it out, but suits only a look between epochs: the next epoch reuses the buffer even on stock.
+ONE_ARENA = {"MALLOC_ARENA_MAX": 1}
 pytestmark = pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs glibc")
 tensorflow_2 = needs("tensorflow", since=(2,))
 
 
 def patched(*scenarios):
-    # glibc leaves up to 64 MiB at the top of each thread's arena, by chance. This takes the chance out.
-    return play_once(EPOCHS, *scenarios or ["after_whole_epochs"], **SMALL_TOPS)
+    return play_once(EPOCHS, *scenarios or ["after_whole_epochs"], **SMALL_TOPS if scenarios else ONE_ARENA)
 
 
 @tensorflow_2
@@ -34,7 +36,7 @@ def test_one_buffer_is_held_at_a_time(name):
 @tensorflow_2
 @pytest.mark.slow
 def test_stock_keeps_the_freed_buffer():
-    held, order = play_once(EPOCHS, "after_whole_epochs", first="", **SMALL_TOPS)["after_whole_epochs"]
+    held, order = play_once(EPOCHS, "after_whole_epochs", first="", **ONE_ARENA)["after_whole_epochs"]
     assert held > 0.7
     assert patched()["after_whole_epochs"][0] < 0.5 and patched()["after_whole_epochs"][1] == order
     record_proof("heap-trim")
