@@ -87,11 +87,11 @@ MATRIX = {
     ),
     "tf1.15": Env(
         "3.7",
-        "tensorflow==1.15.5 keras==2.2.4 protobuf<3.21",
-        f"core strategy_pools thread_budget iterator_handles {KERAS} fork_hang heap_trim",
+        "tensorflow==1.15.5 keras==2.2.4 h5py==2.10.0 protobuf<3.21",
+        f"core strategy_pools thread_budget iterator_handles {KERAS} fork_hang heap_trim workers",
         (
             f"{PROOFS} iterator_handles/test_recovery.py keras_workers/test_workers.py fork_hang "
-            f"strategy_pools {WAYS_IN} {QUICK}",
+            f"strategy_pools workers/test_file_positions.py {WAYS_IN} {QUICK}",
         ),
     ),
     "tf2.3": Env("3.8", "tensorflow-cpu==2.3.4 protobuf<3.21", f"thread_budget {QUICK}", (OLD_INTERLEAVES,)),

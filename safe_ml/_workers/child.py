@@ -8,7 +8,7 @@ import os
 import pickle
 import signal
 import socket
-from typing import TYPE_CHECKING, Any, Sequence
+from typing import TYPE_CHECKING, Sequence
 
 from safe_ml._workers import channel, file_positions, memory
 from safe_ml._workers.errors import Relayed
@@ -32,9 +32,8 @@ class Job:
     """What a worker in a fresh interpreter turns on before it imports the main module."""
     ends_as_in_stock_pool = False
     """Whether a worker ends on SystemExit, and runs the handler that it inherits on its parent's SIGTERM."""
-    dataset: Any = None
     is_stream = False
-    """These two say which files a worker reopens. See `file_positions.make_own`."""
+    """Whether the samples come in sequence, not by index. See `file_positions.make_own`."""
 
     def before_start(self) -> None:
         """Runs in the parent, before each worker starts."""
@@ -64,7 +63,7 @@ def main(
     _schedule_as_batch()
     channel.make_private(end)
     channel.die_with_peer(lifeline)
-    file_positions.make_own(files, job.dataset, is_stream=job.is_stream)
+    file_positions.make_own(files, job, is_stream=job.is_stream)
     job.set_up()
     blocks: dict[int, memory.Block] = {}
     with end, contextlib.suppress(EOFError, ConnectionError):  # How the parent says that it has finished.

@@ -1,6 +1,7 @@
-"""Gives a forked worker its own position in each file that it inherits for reading.
+"""Gives a forked worker its own position in the files that it inherits for reading and seeks in.
 
 Otherwise all workers and their parent share one, and a seek in one moves the next read of another.
+Workers that only read on are dividing the file by that position, so they keep it.
 """
 
 from __future__ import annotations
@@ -8,15 +9,25 @@ from __future__ import annotations
 import fcntl
 import os
 import stat
-from typing import NamedTuple
+from functools import partial
+from typing import Callable, NamedTuple
 
 from safe_ml._core.interrupts import ignoring
 from safe_ml._limits.files import read
-from safe_ml._workers.index_use import ignores_index
+from safe_ml._workers.first_seek import before_first_seek
 
 _STDERR = 2
-# Where a zip file, such as an .npz, and a tar file say what they are.
-_ARCHIVE_MARKS = {0: b"PK\x03\x04", 257: b"ustar"}
+_START_SIZE = 512
+# Workers cannot divide these, since their readers go by stored offsets. Each is the place and the bytes by
+# which a file says what it is.
+_WITH_OFFSETS = ((0, b"PK\x03\x04"), (257, b"ustar"), (0, b"\x89HDF\r\n"))  # zip or .npz, tar, HDF5
+# Nor these, but a stream may count on one worker taking all of a small one, and the others finding its end.
+_WITH_READER_STATE = (
+    (0, b"\x1f\x8b\x08"),  # gzip, BAM
+    (4, b"1AY&SY"),  # bzip2
+    (0, b"\xfd7zXZ"),  # xz
+    (0, b"\x0a\x23\xd7\xce"),  # RecordIO
+)
 
 
 class OpenFile(NamedTuple):
@@ -41,38 +52,41 @@ def note() -> list[OpenFile]:
     return files
 
 
-def make_own(files: list[OpenFile] | None, dataset: object, *, is_stream: bool) -> None:
-    """Reopen the files in the worker, each under its old descriptor.
+def make_own(files: list[OpenFile] | None, work: object, *, is_stream: bool) -> None:
+    """In the worker, reopen each file that cannot be divided now, and any other if it first seeks there.
 
     Args:
         files: None if the worker was not forked from its parent. A fork server may have opened some.
-        dataset: What the samples come from. One that ignores their index counts as a stream.
-        is_stream: Whether the samples come in sequence, not by index. Workers may then be dividing a file
-            by its shared position, and would each repeat it. No archive can be divided in that way.
+        work: What leads to the dataset, and so to its file objects.
+        is_stream: Whether the samples come in sequence, not by index. Workers may then rewind a file, and
+            go on to divide it.
     """
-    files = note() if files is None else files
-    may_divide = bool(files) and (is_stream or ignores_index(dataset))
-    for file in files:
-        with ignoring(OSError):  # It cannot be reopened, so it stays as it is.
-            is_same = os.path.samestat(file.status, os.fstat(file.descriptor))
-            if is_same and not _is_locked(file) and (not may_divide or _is_archive(file)):
+    formats = _WITH_OFFSETS if is_stream else _WITH_OFFSETS + _WITH_READER_STATE
+    reopeners: dict[int, Callable[[], None]] = {}
+    for file in note() if files is None else files:
+        with ignoring(OSError):  # It has been closed.
+            # The kernel's own files have no size, and to read some of them is to empty them.
+            start = os.pread(file.descriptor, min(file.status.st_size, _START_SIZE), 0)
+            if any(start.startswith(mark, place) for place, mark in formats):
                 _reopen(file)
+            elif not is_stream:
+                reopeners[file.descriptor] = partial(_reopen, file)
+    if reopeners:
+        before_first_seek(reopeners, work)
+
+
+def _reopen(file: OpenFile) -> None:
+    with ignoring(OSError):  # It cannot be reopened, so it stays as it is.
+        if os.path.samestat(file.status, os.fstat(file.descriptor)) and not _is_locked(file):
+            # This path leads to the same file even if that has been renamed or deleted.
+            fresh = os.open(f"/proc/self/fd/{file.descriptor}", file.flags & ~os.O_NOFOLLOW)
+            try:
+                os.lseek(fresh, file.position, os.SEEK_SET)
+                os.dup2(fresh, file.descriptor, os.get_inheritable(file.descriptor))
+            finally:
+                os.close(fresh)
 
 
 def _is_locked(file: OpenFile) -> bool:
     """The lock belongs to the shared open file, so a worker with its own would wait for its parent."""
     return "\nlock:" in read(f"/proc/self/fdinfo/{file.descriptor}")
-
-
-def _is_archive(file: OpenFile) -> bool:
-    return any(os.pread(file.descriptor, len(mark), at) == mark for at, mark in _ARCHIVE_MARKS.items())
-
-
-def _reopen(file: OpenFile) -> None:
-    # This path leads to the same file even if that has been renamed or deleted.
-    fresh = os.open(f"/proc/self/fd/{file.descriptor}", file.flags & ~os.O_NOFOLLOW)
-    try:
-        os.lseek(fresh, file.position, os.SEEK_SET)
-        os.dup2(fresh, file.descriptor, os.get_inheritable(file.descriptor))
-    finally:
-        os.close(fresh)

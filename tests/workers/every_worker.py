@@ -50,7 +50,7 @@ class ReadingOn(InOneFile):
     """Its workers divide the file by their shared position, which works on stock."""
 
     def __getitem__(self, index):
-        return self.file.read(1)[0]
+        return self.file.read(1)[0] if index < self.length else None
 
 
 def is_alive(pid):

@@ -16,11 +16,8 @@ class CallJob(Job):
 
     ends_as_in_stock_pool = True
 
-    def __init__(
-        self, context: Any, initializer: Callable[[], object], dataset: Any = None, *, is_stream: bool = False
-    ) -> None:
+    def __init__(self, context: Any, initializer: Callable[[], object], *, is_stream: bool = False) -> None:
         self.start_method = context.get_start_method()
-        self.dataset = dataset
         self.is_stream = is_stream
         self._initializer = initializer
 

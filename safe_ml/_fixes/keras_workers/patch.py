@@ -56,18 +56,17 @@ def _choose_pool(
 ) -> Callable[[Any], Any]:
     open_stock_pool = stock(*args, **kwargs)
     workers, seed = argument(args, kwargs, 1, "workers"), getattr(args[0], "random_seed", None)
-    uid = getattr(args[0], "uid", -1)
 
     def open_pool(datasets: Any) -> Any:
         pool = None
         with FIX.report.bookkeeping():
-            pool = _supervised_pool(module, workers, is_stream, datasets, uid, seed)
+            pool = _supervised_pool(module, workers, is_stream, datasets, seed)
         return pool or open_stock_pool(datasets)
 
     return open_pool
 
 
-def _supervised_pool(module: Any, workers: int, is_stream: bool, datasets: Any, uid: int, seed: Any) -> Any:
+def _supervised_pool(module: Any, workers: int, is_stream: bool, datasets: Any, seed: Any) -> Any:
     from safe_ml._fixes.keras_workers.job import CallJob
     from safe_ml._fixes.keras_workers.pool_adapter import PoolAdapter
 
@@ -76,7 +75,7 @@ def _supervised_pool(module: Any, workers: int, is_stream: bool, datasets: Any, 
     if context is None or workers < 1:  # Keras has been told to use threads, or is about to raise.
         return None
     initializer = partial(module.init_pool_generator, datasets, seed)
-    pool = PoolAdapter(workers, CallJob(context, initializer, datasets.get(uid), is_stream=is_stream))
+    pool = PoolAdapter(workers, CallJob(context, initializer, is_stream=is_stream))
     if hasattr(module, "_DATA_POOLS"):
         module._DATA_POOLS.add(pool)
     return pool

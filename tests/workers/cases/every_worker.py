@@ -1,94 +1,14 @@
-"""File positions and signals in the pool's workers, with no framework."""
+"""Signals in the pool's workers, with no framework."""
 
-import fcntl
-import multiprocessing
 import os
 import signal
 import subprocess
 import time
-import zipfile
-from pathlib import Path
 
-from pool import Calls, call, die, open_pool, result, submit, times_run
+from pool import call, open_pool, result, submit
 
 from tests.in_script import eventually, main, raises, same, scenario
 from tests.workers import every_worker
-
-FOLDER = Path(__file__).parent
-
-
-class Stream(Calls):
-    is_stream = True
-
-
-def opened(name, flags=os.O_RDONLY):
-    (FOLDER / name).write_bytes(bytes(range(100)))
-    return os.open(FOLDER / name, flags)
-
-
-def position(descriptor):
-    return os.lseek(descriptor, 0, os.SEEK_CUR)
-
-
-def is_shared_with_workers(descriptor, job=None):
-    before = position(descriptor)
-    call(open_pool(1, job), os.lseek, descriptor, before + 1, os.SEEK_SET)
-    return position(descriptor) != before
-
-
-@scenario
-def a_worker_begins_where_its_parent_was():
-    descriptor = opened("deleted", os.O_RDONLY | os.O_NOFOLLOW)
-    (FOLDER / "deleted").unlink()
-    os.lseek(descriptor, 7, os.SEEK_SET)
-    pool = open_pool(1)
-    os.lseek(descriptor, 50, os.SEEK_SET)
-    same(call(pool, os.read, descriptor, 2), b"\7\10")
-    same((position(descriptor), call(pool, os.get_inheritable, descriptor)), (50, False))
-
-
-def read_after_one_death(descriptor):
-    data = os.read(descriptor, 1)
-    return die() if times_run("read") == 1 else data
-
-
-@scenario
-def so_does_a_replacement():
-    descriptor = opened("plain")
-    same((call(open_pool(1), read_after_one_death, descriptor), position(descriptor)), (b"\0", 0))
-
-
-@scenario
-def what_stays_shared():
-    locked = opened("locked")
-    fcntl.flock(locked, fcntl.LOCK_SH)
-    os.dup2(opened("input"), 0)
-    assert all(map(is_shared_with_workers, (locked, 0, opened("written", os.O_RDWR))))
-    descriptor = opened("plain")
-    other = multiprocessing.Process(target=os.read, args=(descriptor, 3))
-    other.start()
-    other.join()
-    same(position(descriptor), 3)
-
-
-@scenario
-def a_stream_is_divided_but_an_archive_is_not():
-    assert is_shared_with_workers(opened("plain"), Stream())
-    with zipfile.ZipFile(FOLDER / "a.zip", "w") as archive:
-        archive.writestr("member", "text")
-    assert not is_shared_with_workers(os.open(FOLDER / "a.zip", os.O_RDONLY), Stream())
-
-
-class ReadsOn:
-    def __getitem__(self, index):
-        return self.file.read(1)
-
-
-@scenario
-def a_dataset_that_ignores_its_index_is_a_stream():
-    job = Calls()
-    job.dataset = ReadsOn()
-    assert is_shared_with_workers(opened("plain"), job)
 
 
 def programs_still_end():

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import gzip
 import multiprocessing
 import os
 import signal
@@ -64,6 +65,67 @@ def wrong_samples_from_archives():
         members = tar.getmembers()
         readers = (lambda number: npz[f"arr_{number}"], from_tar)
         return [sum(DataLoader(Members(read), None, num_workers=2)) for read in readers]
+
+
+class Records:
+    def __init__(self, length, read):
+        self.length, self.read = length, read
+
+    def __len__(self):
+        return self.length
+
+    def __getitem__(self, index):
+        return self.read(index)
+
+
+def wrong_samples_from_plain_files():
+    """The trainer has looked at a sample, so each worker also inherits a buffer."""
+
+    def is_wrong(seek, read, index):
+        try:
+            seek(index * len(rows[0]))
+            return read(len(rows[0])) not in (rows[index], rows[index].encode())
+        except Exception:
+            return True
+
+    def count_wrong(seek, read):
+        dataset = Records(len(rows), partial(is_wrong, seek, read))
+        same(dataset[0], False)
+        return sum(sum(DataLoader(dataset, None, shuffle, num_workers=2)) for shuffle in (False, True))
+
+    rows = [f"{number:05} " * 500 for number in range(200)]
+    path = FOLDER / "rows"
+    path.write_text("".join(rows))
+    with gzip.open(f"{path}.gz", "wt", compresslevel=0) as compressed:
+        compressed.writelines(rows)
+    counts = []
+    for opener in (partial(open, path, "rb"), partial(open, path), partial(gzip.open, f"{path}.gz")):
+        with opener() as file:
+            counts.append(count_wrong(file.seek, file.read))
+    descriptor = os.open(path, os.O_RDONLY)
+    seek = lambda place: (os.lseek(descriptor, place, os.SEEK_SET), time.sleep(0.001))  # noqa: E731
+    return [*counts, count_wrong(seek, lambda size: os.read(descriptor, size))]
+
+
+def records_of_datasets_that_read_on():
+    """Three epochs of 8, through a file of 16 records that is rewound at its end."""
+
+    def read_on(read, index):
+        with lock:
+            record = read(file)
+            if not len(record):
+                file.seek(0)
+                record = read(file)
+        return index, int(record[0])
+
+    lock, seen = multiprocessing.Lock(), []
+    (FOLDER / "records").write_bytes(bytes(range(16)))
+    for read in (lambda file: file.read(1), lambda file: np.fromfile(file, "uint8", 1)):
+        for workers in (1, 2):
+            with open(FOLDER / "records", "rb", 0) as file:
+                loader = DataLoader(Records(8, partial(read_on, read)), None, num_workers=workers)
+                seen.append([sorted(record for _, record in loader) for _ in range(3)])
+    return seen
 
 
 def sigterm_from_elsewhere(pid):
