@@ -5,16 +5,14 @@ The kernel cannot tell that in time, so the first call on each file is watched. 
 
 from __future__ import annotations
 
-import gc
 import io
 import os
-from collections import deque
 from functools import partial
-from types import CodeType, FrameType, FunctionType, ModuleType
-from typing import Any, Callable, Iterator
+from typing import Any, Callable
 
 from safe_ml._core.interrupts import ignoring
 from safe_ml._core.patches import Patches
+from safe_ml._workers import file_objects
 
 # A buffered file reads through its raw one, but can seek within its buffer without it.
 _METHODS: dict[type, tuple[str, ...]] = {
@@ -22,10 +20,6 @@ _METHODS: dict[type, tuple[str, ...]] = {
     io.BufferedReader: ("seek",),
 }
 _FUNCTIONS = ("lseek", "read", "readv")
-_COLLECTIONS: tuple[Any, ...] = (list, tuple, dict, set, frozenset, deque)
-# To look at an object copies its page to the worker. A longer collection holds samples, and not files.
-_LONGEST_COLLECTION = 4096
-_MOST_OBJECTS = 8 * _LONGEST_COLLECTION
 
 
 def before_first_seek(actions: dict[int, Callable[[], None]], root: object) -> None:
@@ -56,43 +50,8 @@ def before_first_seek(actions: dict[int, Callable[[], None]], root: object) -> N
 
     for name in _FUNCTIONS:
         on_os.wrap(os, name, partial(call_function, name))
-    for file in _file_objects(root):
+    for file in file_objects.find(root):
         with ignoring(ValueError, KeyError):  # It is closed, or is none of these files.
             number = file.fileno()
             for name in _METHODS[type(file)]:
                 on_objects[number].set(file, name, partial(call_method, number, name, getattr(file, name)))
-
-
-def _file_objects(root: object) -> list[Any]:
-    """The nearest files that it leads to. None of the program's code is run."""
-    seen = {id(root): root}
-    pending = deque([root])
-    while pending and len(seen) < _MOST_OBJECTS:
-        # What the collector does not track, such as a tuple of strings, holds no file.
-        for each in filter(gc.is_tracked, _referents(pending.popleft())):
-            if id(each) not in seen:
-                seen[id(each)] = each
-                pending.append(each)
-    buffered = [each for each in seen.values() if type(each) is io.BufferedReader]
-    # To watch a file's seeks and not its reads would be to take a rewind for its first use.
-    buffered = [each for each in buffered if type(each.raw) is io.FileIO and id(each.raw) in seen]
-    return buffered + [each for each in seen.values() if type(each) is io.FileIO]
-
-
-def _referents(holder: Any) -> list[Any]:
-    kind = type(holder)
-    if kind is FunctionType:
-        named = map(holder.__globals__.get, _names_in(holder.__code__))
-        return [holder.__closure__, holder.__defaults__, holder.__kwdefaults__, *named]
-    if issubclass(kind, (ModuleType, FrameType)):  # These lead to the whole program.
-        return []
-    if any(issubclass(kind, base) and base.__len__(holder) > _LONGEST_COLLECTION for base in _COLLECTIONS):
-        return []
-    return [kind, *gc.get_referents(holder)]
-
-
-def _names_in(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _names_in(constant)

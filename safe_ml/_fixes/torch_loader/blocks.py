@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import ctypes
 import fcntl
+import functools
 import os
 import threading
 import time
@@ -40,7 +41,7 @@ class _Block(NamedTuple):
 class Blocks:
     def __init__(self) -> None:
         self._blocks: list[_Block] = []  # The least recently used is first.
-        self._owner = (os.getpid(), threading.get_ident()) if _storages_hold_locks() else None
+        self._owner = (os.getpid(), threading.get_ident())
         self._needs_zeros = True
         self.unsent: set[int] = set()
         """The address of each storage that was made here and has not been sent."""
@@ -73,7 +74,7 @@ class Blocks:
         return self._owner == (os.getpid(), threading.get_ident())
 
     def _new(self, size: int) -> Any:
-        if size < _SMALLEST_REUSED or not self._is_owner():
+        if size < _SMALLEST_REUSED or not self._is_owner() or not _storages_hold_locks():
             return storages.map_and_close(memory.create(size), size)
         near = [block for block in self._blocks if size // 2 < block.size < size * 2]
         free = next(filter(_is_free, sorted(near, key=lambda block: abs(block.size - size))), None)
@@ -115,6 +116,7 @@ def _is_free(block: _Block) -> bool:
     return False
 
 
+@functools.lru_cache(maxsize=None)
 def _storages_hold_locks() -> bool:
     """Whether a storage holds its block's lock. A sandbox's imitation of the kernel may differ."""
     with ignoring(OSError), open(memory.create(1), "rb", 0) as file:

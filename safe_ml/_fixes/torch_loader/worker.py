@@ -37,14 +37,14 @@ class Setup(NamedTuple):
 
 
 def run(loop: Callable[..., None], setup: Setup, *args: Any) -> None:
-    kind, _, index_queue, result_queue = args[:4]
+    kind, dataset, index_queue, result_queue, _, _, collate_fn = args[:7]
     if setup.lifeline:
         channel.die_with_peer(setup.lifeline)
         if os.getppid() != setup.trainer:
             # Stock's loop ends with its parent, which is a fork server, and dies of the job's SIGTERM.
             Patches().set(stock_worker.ManagerWatchdog, "is_alive", lambda _: True)
     transport.close_inherited_channels()
-    file_positions.make_own(setup.files, args, is_stream=kind == _DatasetKind.Iterable)
+    file_positions.make_own(setup.files, (dataset, collate_fn), is_stream=kind == _DatasetKind.Iterable)
 
     blocks = Blocks()
     Patches().wrap(Storage, "_new_shared", blocks.new_shared)
