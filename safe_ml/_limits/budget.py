@@ -9,7 +9,6 @@ Three words count threads:
 
 from __future__ import annotations
 
-import re
 from typing import Callable, Iterator, NamedTuple, Sequence
 
 from safe_ml._core import settings
@@ -117,10 +116,10 @@ def _task_limits(root: str, others: int) -> Iterator[TaskLimit]:
         yield TaskLimit(most, most, f"SAFE_ML_MAX_THREADS of {most}", "raise or unset it")
         return
     own, (jobs, _) = rlimits.own_threads(), stated_jobs() or (1, "")
-    for headroom, source in cgroups.task_headrooms(root):
+    for most, headroom, folder in cgroups.task_limits(root):
         remedy = "raise it with docker run --pids-limit, the kubelet's podPidsLimit or systemd's TasksMax"
-        most = int(re.findall(r"\d+", source)[0])
-        yield TaskLimit(own + headroom, most // jobs, source, remedy, _is_in_cgroup(root, source))
+        source = f"cgroup pids.max of {most} in {folder}"
+        yield TaskLimit(own + headroom, most // jobs, source, remedy, _is_in_cgroup(root, folder))
     most = rlimits.task_limit()
     if most is not None:
         remedy = "raise it with ulimit -u, or end some of this user's other processes"
@@ -139,5 +138,5 @@ def _task_limits(root: str, others: int) -> Iterator[TaskLimit]:
             yield TaskLimit(own + headroom, share, f"{name} of {size >> 20} MiB", remedy)
 
 
-def _is_in_cgroup(root: str, source: str) -> Callable[[int], bool]:
-    return lambda pid: any(source == its for _, its in cgroups.task_headrooms(root, pid))
+def _is_in_cgroup(root: str, folder: str) -> Callable[[int], bool]:
+    return lambda pid: any(each.folder == folder for each in cgroups.task_limits(root, pid))

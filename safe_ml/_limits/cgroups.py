@@ -4,9 +4,15 @@ from __future__ import annotations
 
 import posixpath
 import re
-from typing import Iterator
+from typing import Iterator, NamedTuple
 
 from safe_ml._limits.files import Reading, number, read
+
+
+class PidsMax(NamedTuple):
+    most: int
+    headroom: int
+    folder: str
 
 
 def cpu_quotas(root: str = "") -> Iterator[Reading]:
@@ -22,13 +28,13 @@ def cpu_quotas(root: str = "") -> Iterator[Reading]:
             yield Reading(-(-time // per), f"cgroup CPU quota in {folder}/{file}")
 
 
-def task_headrooms(root: str = "", process: int | str = "self") -> Iterator[Reading]:
-    """Yield how many more tasks each ``pids.max`` over a process admits."""
+def task_limits(root: str = "", process: int | str = "self") -> Iterator[PidsMax]:
+    """Yield each ``pids.max`` over a process."""
     for folder in _folders("pids", root, process):
         most = number(read(f"{root}{folder}/pids.max"))
         if most is not None:
             current = number(read(f"{root}{folder}/pids.current")) or 0
-            yield Reading(max(0, most - current), f"cgroup pids.max of {most} in {folder}")
+            yield PidsMax(most, max(0, most - current), folder)
 
 
 def memory_limits(root: str = "") -> Iterator[Reading]:
@@ -38,14 +44,6 @@ def memory_limits(root: str = "") -> Iterator[Reading]:
             size = number(read(f"{root}{folder}/{file}"))
             if size:
                 yield Reading(size, f"cgroup {file} in {folder}")
-
-
-def task_limits(root: str = "") -> Iterator[Reading]:
-    """Yield each ``pids.max``."""
-    for folder in _folders("pids", root):
-        most = number(read(f"{root}{folder}/pids.max"))
-        if most:
-            yield Reading(most, f"cgroup pids.max in {folder}")
 
 
 def oom_file(root: str = "", process: int | str = "self") -> str | None:

@@ -30,7 +30,11 @@ class Meter:
         """The watcher's own, which it has from the job."""
         machine = Reading(psutil.virtual_memory().total, "this machine's memory")
         self._memory_limit = min([machine, *cgroups.memory_limits(self._root)])
-        self._task_limits = list(cgroups.task_limits(self._root))
+        self._task_limits = [
+            (most, f"cgroup pids.max in {folder}")
+            for most, _, folder in cgroups.task_limits(self._root)
+            if most
+        ]
 
     def count_oom_kills_of(self, pid: int) -> None:
         file = cgroups.oom_file(self._root, pid)

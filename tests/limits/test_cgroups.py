@@ -27,6 +27,10 @@ def values(readings):
     return sorted(reading.value for reading in readings)
 
 
+def task_headrooms(root):
+    return sorted(limit.headroom for limit in cgroups.task_limits(root))
+
+
 levels = st.lists(
     st.fixed_dictionaries(
         {
@@ -69,7 +73,7 @@ def test_every_visible_ancestor_counts(levels, v2, mount_point, data):
             files[f"{folder}/cpu.cfs_period_us"] = "100000\n"
     with tempfile.TemporaryDirectory() as root:
         tree(root, files)
-        quotas, headrooms = values(cgroups.cpu_quotas(root)), values(cgroups.task_headrooms(root))
+        quotas, headrooms = values(cgroups.cpu_quotas(root)), task_headrooms(root)
     assert quotas == sorted(math.ceil(level["quota"] / 100000) for level in seen if level["quota"])
     assert headrooms == sorted(
         max(0, each["most"] - each["current"]) for each in seen if each["most"] is not None
@@ -92,7 +96,7 @@ def test_odd_files_never_raise(damage):
     with tempfile.TemporaryDirectory() as root:
         tree(root, {**SOUND, **damage})
         assert all(value >= 1 for value in values(cgroups.cpu_quotas(root)))
-        assert all(value >= 0 for value in values(cgroups.task_headrooms(root)))
+        assert all(value >= 0 for value in task_headrooms(root))
 
 
 @pytest.mark.parametrize("text", ["", "max", "0 100000", "100000 0", "-1 100000", "lots 100000", "100000"])
@@ -102,7 +106,7 @@ def test_an_odd_quota_is_no_limit(tmp_path, text):
 
 def test_a_mount_of_another_group_is_ignored(tmp_path):
     files = {**SOUND, "proc/self/mountinfo": V2_MOUNT.format(top="/other", at="/cg")}
-    assert not values(cgroups.task_headrooms(tree(tmp_path, files)))
+    assert not task_headrooms(tree(tmp_path, files))
 
 
 def test_the_budget_names_the_tightest_cgroup(tmp_path, monkeypatch):
@@ -128,7 +132,7 @@ def test_memory_limits(tmp_path, v2):
 
 
 def test_task_limits(tmp_path):
-    assert list(cgroups.task_limits(tree(tmp_path, SOUND))) == [(100, "cgroup pids.max in /cg")]
+    assert list(cgroups.task_limits(tree(tmp_path, SOUND))) == [(100, 40, "/cg")]
 
 
 @pytest.mark.parametrize("v2", [True, False])
@@ -148,5 +152,5 @@ def test_kills_for_memory_are_read_from_the_nearest_group_that_counts_them(tmp_p
 def test_only_jobs_in_the_limited_group_share_its_limit(tmp_path):
     files = {**SOUND, "proc/7/cgroup": "0::/other\n", "proc/8/cgroup": "0::/../elsewhere\n"}
     root = tree(tmp_path, files)
-    assert list(cgroups.task_headrooms(root, 7)) == list(cgroups.task_headrooms(root)) != []
-    assert not list(cgroups.task_headrooms(root, 8))
+    assert list(cgroups.task_limits(root, 7)) == list(cgroups.task_limits(root)) != []
+    assert not list(cgroups.task_limits(root, 8))
