@@ -6,6 +6,8 @@ import ctypes
 import functools
 from typing import Any
 
+MADV_DONTFORK = 10  # From linux/mman.h.
+
 
 @functools.lru_cache(maxsize=None)
 def function(name: str, result: Any = ctypes.c_int, *arguments: Any) -> Any:
@@ -22,6 +24,11 @@ def function(name: str, result: Any = ctypes.c_int, *arguments: Any) -> Any:
     if arguments:
         found.argtypes = arguments
     return found
+
+
+def madvise(address: int, size: int, advice: int) -> None:
+    """A kernel that does not know the advice ignores it."""
+    function("madvise", ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)(address, size, advice)
 
 
 @functools.lru_cache(maxsize=None)

@@ -14,6 +14,13 @@ _Member = TypeVar("_Member")
 _FEWEST_TO_PRUNE = 32
 
 
+def drop_dead(references: dict[int, weakref.ref[_Member]]) -> None:
+    """Other threads may change the dictionary meanwhile."""
+    for key, reference in references.copy().items():
+        if reference() is None:
+            references.pop(key, None)
+
+
 class WeakMembers(Generic[_Member]):
     """Holds objects weakly, by identity. Any thread may add or iterate, and it takes no lock."""
 
@@ -24,9 +31,7 @@ class WeakMembers(Generic[_Member]):
 
     def add(self, member: _Member) -> None:
         if len(self._references) >= self._prune_at:
-            for key, reference in self._references.copy().items():
-                if reference() is None:
-                    self._references.pop(key, None)
+            drop_dead(self._references)
             self._prune_at = max(_FEWEST_TO_PRUNE, 2 * len(self._references))
         reference = weakref.ref(member)  # Python gives the same one again for the same member.
         self._references[id(reference)] = reference

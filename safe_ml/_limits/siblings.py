@@ -21,7 +21,7 @@ from safe_ml._core.interrupts import ignoring
 _ADDRESS = 1 << 20
 _NAME = re.compile(rb"/memfd:safe_ml job (\d{1,9}) (\d{1,9}) (\d{1,12}) ")
 # From linux/mman.h and linux/memfd.h.
-_PROT_NONE, _MAP_PRIVATE, _MAP_FIXED, _MADV_DONTFORK, _MFD_CLOEXEC = 0, 2, 0x10, 10, 1
+_PROT_NONE, _MAP_PRIVATE, _MAP_FIXED, _MFD_CLOEXEC = 0, 2, 0x10, 1
 # Long enough for a model to be traced between making an iterator and reading it.
 _SECONDS_TO_START = 30
 
@@ -53,7 +53,7 @@ def announce(planned: int, saved: int) -> None:
     finally:
         os.close(descriptor)
     if address == _ADDRESS:
-        libc.function("madvise", c_int, c_ssize_t, c_size_t, c_int)(address, 1, _MADV_DONTFORK)
+        libc.madvise(address, 1, libc.MADV_DONTFORK)
         _mapped_in = os.getpid()
     elif address != -1:
         _unmap(address)

@@ -11,12 +11,12 @@ from ctypes import c_int, c_long, c_size_t, c_void_p, py_object
 from functools import partial
 
 from safe_ml._core import forks, libc
+from safe_ml._core.weak import drop_dead
 
 # Python's own mmap keeps a descriptor open for each mapping.
 _mmap = libc.function("mmap", c_void_p, c_void_p, c_size_t, c_int, c_int, c_int, c_long)
 # It ignores the third argument, which lets it serve as a weak reference's callback.
 _munmap = libc.function("munmap", c_int, c_void_p, c_size_t, py_object)
-_madvise = libc.function("madvise", c_int, c_void_p, c_size_t, c_int)
 _memfd_create = libc.function("memfd_create")
 calloc = libc.function("calloc", c_void_p, c_size_t, c_size_t)
 free = libc.function("free", None, c_void_p)
@@ -24,7 +24,6 @@ free = libc.function("free", None, c_void_p)
 # From linux/mman.h and linux/memfd.h.
 _MAP_FAILED = ctypes.c_void_p(-1).value
 _MFD_CLOEXEC = 1
-_MADV_DONTFORK = 10
 _MADV_DOFORK = 11
 _MADV_HUGEPAGE = 14
 # Two huge pages, so that at least one lies wholly inside.
@@ -71,15 +70,13 @@ class Block:
         # A forked child would keep the memory alive long after its owners have let it go.
         self.pass_to_children(False)
         self.inherited = False
-        for key, reference in _unmappers.copy().items():
-            if reference() is None:
-                _unmappers.pop(key, None)
+        drop_dead(_unmappers)
         unmapper = weakref.ref(self, partial(_munmap, self.address, self.size))
         _unmappers[id(unmapper)] = unmapper
 
     def pass_to_children(self, passes: bool) -> None:
         """Whether forked children get the mapping. Once one has, set `inherited`: it must not be refilled."""
-        _madvise(self.address, self.size, _MADV_DOFORK if passes else _MADV_DONTFORK)
+        libc.madvise(self.address, self.size, _MADV_DOFORK if passes else libc.MADV_DONTFORK)
 
 
 def recycle_up_to(size: int) -> None:
@@ -94,7 +91,7 @@ def copy_to_new(target: int, source: int, size: int) -> None:
     """Copy into memory just allocated, whose page faults would cost more than the copy does."""
     if size >= _WORTH_HUGE_PAGES:
         skipped = -target % mmap.PAGESIZE
-        _madvise(target + skipped, size - skipped, _MADV_HUGEPAGE)
+        libc.madvise(target + skipped, size - skipped, _MADV_HUGEPAGE)
     ctypes.memmove(target, source, size)
 
 

@@ -12,17 +12,17 @@ import functools
 import os
 import threading
 import time
-from typing import Any, Callable, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from safe_ml._core import libc
 from safe_ml._core.interrupts import ignoring
+from safe_ml._core.patches import Args, Kwargs, Original
 from safe_ml._fixes.torch_loader import descriptors, storages
 from safe_ml._fixes.torch_loader.storages import Storage
 from safe_ml._workers import memory
 
-_madvise = libc.function("madvise", ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
 _MADV_POPULATE_READ = 22
 # A new file of this size costs about as much as finding a free one does.
 _SMALLEST_REUSED = 32 * 1024
@@ -46,7 +46,7 @@ class Blocks:
         self.unsent: set[int] = set()
         """The address of each storage that was made here and has not been sent."""
 
-    def new_shared(self, stock: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    def new_shared(self, stock: Original, args: Args, kwargs: Kwargs) -> Any:
         """Wraps ``Storage._new_shared``."""
         size, device = args[1], torch.device(kwargs.get("device", "cpu"))
         if storages.uses_descriptors(device, size):
@@ -58,7 +58,7 @@ class Blocks:
                 return storage
         return stock(*args, **kwargs)
 
-    def collate_tensors(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def collate_tensors(self, stock: Original, args: Args, kwargs: Kwargs) -> Any:
         """PyTorch's own collation writes every byte. Another may count on new memory being zero."""
         self._needs_zeros = not self._is_owner()
         try:
@@ -91,7 +91,7 @@ class Blocks:
         self._blocks.append(block)
         storage = storages.map_and_close(_open_locked(block.descriptor), size)
         # A fault for each page would cost twice what collating does. Linux before 5.14 refuses.
-        _madvise(storage.data_ptr(), size, _MADV_POPULATE_READ)
+        libc.madvise(storage.data_ptr(), size, _MADV_POPULATE_READ)
         if free and self._needs_zeros:
             ctypes.memset(storage.data_ptr(), 0, size)
         return storage

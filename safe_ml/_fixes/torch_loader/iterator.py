@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-import functools
 import multiprocessing.connection
 import multiprocessing.process
-import sys
 from typing import Any
 
 import torch
 
 from safe_ml._core import forks
-from safe_ml._core.patches import Args, Kwargs, Original, Wrapper
+from safe_ml._core.patches import Args, Kwargs, Original
 from safe_ml._core.statuses import describe_status
 from safe_ml._core.weak import WeakMembers
 from safe_ml._fixes.torch_loader import FIX
+from safe_ml._fixes.torch_loader.compiler import uncompiled
 from safe_ml._fixes.torch_loader.context import LoaderWithContext
 
 # A dying worker closes its sockets a moment before it can be waited for.
@@ -38,21 +37,7 @@ def _disown_workers() -> None:
 forks.in_forked_child(_disown_workers)
 
 
-def _uncompiled(function: Wrapper) -> Wrapper:
-    """``torch.compile`` around a whole training loop would trace our code too, here and in forked workers."""
-    disabled: list[Wrapper] = []
-
-    @functools.wraps(function)
-    def call(original: Original, args: Args, kwargs: Kwargs) -> Any:
-        # Importing the compiler takes seconds, so wait until the program has.
-        if not disabled and hasattr(sys.modules.get("torch._dynamo"), "disable"):
-            disabled.append(sys.modules["torch._dynamo"].disable(function))
-        return (disabled[0] if disabled else function)(original, args, kwargs)
-
-    return call
-
-
-@_uncompiled
+@uncompiled
 def construct(original: Original, args: Args, kwargs: Kwargs) -> None:
     # SafeTorchDataLoader comes here twice if the patch is on as well.
     if len(args) > 1 and type(args[1]) is not LoaderWithContext:
@@ -62,7 +47,7 @@ def construct(original: Original, args: Args, kwargs: Kwargs) -> None:
     original(*args, **kwargs)
 
 
-@_uncompiled
+@uncompiled
 def try_get_data(original: Original, args: Args, kwargs: Kwargs) -> Any:
     """Add to stock's errors which worker has died, and how."""
     try:

@@ -20,6 +20,7 @@ from typing import Any, NamedTuple
 from torch.multiprocessing import reductions
 
 from safe_ml._core.interrupts import ignoring
+from safe_ml._core.weak import drop_dead
 from safe_ml._fixes.torch_loader import FIX, descriptors, storages
 from safe_ml._fixes.torch_loader.storages import Storage
 from safe_ml._workers import channel
@@ -41,9 +42,7 @@ def open_channel() -> tuple[int, socket.socket, socket.socket]:
     near, far = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
     near = QuietSocket(fileno=near.detach())
     near.setblocking(False)
-    for key, reference in _receivers.copy().items():
-        if reference() is None:
-            _receivers.pop(key, None)
+    drop_dead(_receivers)
     key = next(_keys)
     _receivers[key] = weakref.ref(near)
     return key, near, far

@@ -15,6 +15,7 @@ from safe_ml._core.interrupts import reraise_interrupt
 from safe_ml._core.patches import Patches
 from safe_ml._fixes.torch_loader import queues, transport
 from safe_ml._fixes.torch_loader.blocks import Blocks
+from safe_ml._fixes.torch_loader.compiler import uncompiled
 from safe_ml._fixes.torch_loader.storages import Storage
 from safe_ml._workers import channel, file_positions
 from safe_ml._workers.preemption import SigtermGuard
@@ -47,11 +48,14 @@ def run(loop: Callable[..., None], setup: Setup, *args: Any) -> None:
     file_positions.make_own(setup.files, (dataset, collate_fn), is_stream=kind == _DatasetKind.Iterable)
 
     blocks = Blocks()
-    Patches().wrap(Storage, "_new_shared", blocks.new_shared)
+    Patches().wrap(Storage, "_new_shared", uncompiled(blocks.new_shared))
+    collate_tensors = uncompiled(blocks.collate_tensors)
     collators = getattr(collate, "default_collate_fn_map", {})
     for sample_type, collator in collators.items():
         if collator is collate.collate_tensor_fn:
-            collators[sample_type] = partial(blocks.collate_tensors, collator)
+            collators[sample_type] = lambda *args, **kwargs: collate_tensors(
+                collate.collate_tensor_fn, args, kwargs
+            )
 
     sender = transport.Sender(setup.key, setup.end, blocks.unsent)
     queues.ResultWriter(result_queue, partial(_dumps_or_error, sender, args[10], loop.__module__))

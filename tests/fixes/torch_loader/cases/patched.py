@@ -287,6 +287,11 @@ def compiled_training_loop():
     for size in (SMALL, LARGE):
         same(torch.compile(train, backend="eager")(DataLoader(Filled(9, size), num_workers=1)).item(), 36)
 
+    def compiled_collate(samples):
+        return torch.compile(lambda: default_collate(samples) * 2, backend="eager")()
+
+    same(train(DataLoader(Filled(9, LARGE), num_workers=1, collate_fn=compiled_collate)).item(), 72)
+
 
 if __name__ == "__main__":
     main()
