@@ -6,6 +6,7 @@ The collector could list every file, but to look at an object copies its page to
 from __future__ import annotations
 
 import gc
+import heapq
 import io
 import re
 from collections import deque
@@ -22,21 +23,36 @@ _IN_LIBRARY = re.compile(r"/lib(64)?/python\d")
 
 
 def find(root: object) -> set[Any]:
-    """The nearest raw files, and the buffered readers around them."""
+    """The raw files, and the buffered readers around them.
+
+    An object is looked at the later, the longer the collections on the way to it are. So a dataset's own
+    attributes come before its list of annotations.
+    """
     files: set[Any] = set()
     seen = {id(root): root}
-    pending: deque[Any] = deque([root])
+    pending: list[tuple[int, int, Any]] = [(1, 0, root)]
     while pending and len(seen) < _MOST_OBJECTS:
+        breadth, _, holder = heapq.heappop(pending)
         # What the collector does not track, such as a tuple of strings, holds no file.
-        for each in filter(gc.is_tracked, _referents(pending.popleft())):
+        for each in filter(gc.is_tracked, _referents(holder)):
             if type(each) is io.FileIO:
                 files.add(each)
             elif type(each) is io.BufferedReader and type(each.raw) is io.FileIO:
                 files.update((each, each.raw))
             elif id(each) not in seen:
                 seen[id(each)] = each
-                pending.append(each)
+                length = _length(each)
+                if length <= _LONGEST_COLLECTION:
+                    heapq.heappush(pending, (breadth * length, len(seen), each))
     return files
+
+
+def _length(holder: Any) -> int:
+    """1 for what is no collection."""
+    for base in _COLLECTIONS:
+        if issubclass(type(holder), base):
+            return max(1, int(base.__len__(holder)))
+    return 1
 
 
 def _referents(holder: Any) -> list[Any]:
@@ -44,14 +60,18 @@ def _referents(holder: Any) -> list[Any]:
     if kind is FunctionType:
         if _IN_LIBRARY.search(holder.__code__.co_filename):
             return [getattr(holder, "__wrapped__", None)]
-        named = map(holder.__globals__.get, _names_in(holder.__code__))
-        return [holder.__closure__, holder.__defaults__, *named]
+        return [holder.__closure__, holder.__defaults__, holder.__kwdefaults__, *_named_by(holder)]
     if issubclass(kind, (ModuleType, FrameType)):  # These lead to the whole program.
         return []
-    for base in _COLLECTIONS:
-        if issubclass(kind, base) and base.__len__(holder) > _LONGEST_COLLECTION:
-            return []
     return [kind, *gc.get_referents(holder)]
+
+
+def _named_by(function: FunctionType) -> list[Any]:
+    """The globals that it names, and what it may name in those that are modules."""
+    names = dict.fromkeys(_names_in(function.__code__))
+    named = list(map(function.__globals__.get, names))
+    modules = [each for each in named if type(each) is ModuleType]  # A lazy one would load.
+    return named + [vars(module).get(name) for module in modules for name in names]
 
 
 def _names_in(code: CodeType) -> Iterator[str]:
