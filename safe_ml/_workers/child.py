@@ -54,6 +54,7 @@ def main(
     lifeline: socket.socket,
     parent: int,
     files: list[file_positions.OpenFile] | None,
+    is_alone: bool,
 ) -> None:
     _reset_signals()
     if not job.ends_as_in_stock_pool:
@@ -63,7 +64,7 @@ def main(
     _schedule_as_batch()
     channel.make_private(end)
     channel.die_with_peer(lifeline)
-    file_positions.make_own(files, job, is_stream=job.is_stream)
+    file_positions.make_own(files, job, is_stream=job.is_stream, is_alone=is_alone)
     job.set_up()
     blocks: dict[int, memory.Block] = {}
     with end, contextlib.suppress(EOFError, ConnectionError):  # How the parent says that it has finished.

@@ -14,7 +14,7 @@ from typing import Callable, NamedTuple
 
 from safe_ml._core.interrupts import ignoring
 from safe_ml._limits.files import read
-from safe_ml._workers.first_seek import before_first_seek
+from safe_ml._workers.first_seek import Seek, before_first_seek
 
 _STDERR = 2
 _START_SIZE = 512
@@ -52,7 +52,7 @@ def note() -> list[OpenFile]:
     return files
 
 
-def make_own(files: list[OpenFile] | None, work: object, *, is_stream: bool) -> None:
+def make_own(files: list[OpenFile] | None, work: object, *, is_stream: bool, is_alone: bool) -> None:
     """In the worker, reopen each file that cannot be divided now, and any other if it first seeks there.
 
     Args:
@@ -60,9 +60,10 @@ def make_own(files: list[OpenFile] | None, work: object, *, is_stream: bool) -> 
         work: What leads to the dataset, and so to its file objects.
         is_stream: Whether the samples come in sequence, not by index. Workers may then rewind a file, and
             go on to divide it.
+        is_alone: Whether its loader has no other worker.
     """
     formats = _WITH_OFFSETS if is_stream else _WITH_OFFSETS + _WITH_READER_STATE
-    reopeners: dict[int, Callable[[], None]] = {}
+    reopeners: dict[int, Callable[[Seek], None]] = {}
     for file in note() if files is None else files:
         with ignoring(OSError):  # It has been closed.
             # The kernel's own files have no size, and to read some of them is to empty them.
@@ -70,14 +71,22 @@ def make_own(files: list[OpenFile] | None, work: object, *, is_stream: bool) -> 
             if any(start.startswith(mark, place) for place, mark in formats):
                 _reopen(file)
             elif not is_stream:
-                reopeners[file.descriptor] = partial(_reopen, file)
+                reopeners[file.descriptor] = partial(_reopen_for_seek, file, is_alone)
     if reopeners:
         before_first_seek(reopeners, work)
 
 
+def _reopen_for_seek(file: OpenFile, is_alone: bool, seek: Seek) -> None:
+    # With no buffer, the position can pass exactly between processes. A rewind may be meant for all the
+    # workers, and a lone worker may be handing over to the next epoch's.
+    is_rewind = (seek.offset, seek.whence) == (0, os.SEEK_SET)
+    if seek.is_buffered or not (is_rewind or is_alone):
+        _reopen(file)
+
+
 def _reopen(file: OpenFile) -> None:
     with ignoring(OSError):  # It cannot be reopened, so it stays as it is.
-        if os.path.samestat(file.status, os.fstat(file.descriptor)) and not _is_locked(file):
+        if _is_unchanged(file) and not _is_locked(file):
             # This path leads to the same file even if that has been renamed or deleted.
             fresh = os.open(f"/proc/self/fd/{file.descriptor}", file.flags & ~os.O_NOFOLLOW)
             try:
@@ -85,6 +94,12 @@ def _reopen(file: OpenFile) -> None:
                 os.dup2(fresh, file.descriptor, os.get_inheritable(file.descriptor))
             finally:
                 os.close(fresh)
+
+
+def _is_unchanged(file: OpenFile) -> bool:
+    """Its number may have gone to another file, or to the same one opened for writing."""
+    flags = fcntl.fcntl(file.descriptor, fcntl.F_GETFL)
+    return flags == file.flags and os.path.samestat(file.status, os.fstat(file.descriptor))
 
 
 def _is_locked(file: OpenFile) -> bool:

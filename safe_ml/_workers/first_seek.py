@@ -8,10 +8,10 @@ from __future__ import annotations
 import io
 import os
 from functools import partial
-from typing import Any, Callable
+from typing import Any, Callable, NamedTuple
 
 from safe_ml._core.interrupts import ignoring
-from safe_ml._core.patches import Patches
+from safe_ml._core.patches import Args, Patches
 from safe_ml._workers import file_objects
 
 # A buffered file reads through its raw one, but can seek within its buffer without it.
@@ -22,30 +22,40 @@ _METHODS: dict[type, tuple[str, ...]] = {
 _FUNCTIONS = ("lseek", "read", "readv")
 
 
-def before_first_seek(actions: dict[int, Callable[[], None]], root: object) -> None:
-    """Run a descriptor's action if its first use is a seek from the file's start or end, just before that.
+class Seek(NamedTuple):
+    """One from the file's start or end."""
+
+    offset: int
+    whence: int
+    is_buffered: bool
+
+
+def before_first_seek(actions: dict[int, Callable[[Seek], None]], root: object) -> None:
+    """Run a descriptor's action if its first use is a `Seek`, just before that.
 
     That goes for calls of `os`, and of the file objects that `root` leads to.
     """
     on_os = Patches()
     on_objects = {descriptor: Patches() for descriptor in actions}
 
-    def use(descriptor: int, is_seek: bool) -> None:
+    def use(descriptor: int, seek_args: Args, is_buffered: bool) -> None:
         action = actions.pop(descriptor, None)
         if action:
-            if is_seek:
-                action()
+            if seek_args and seek_args[1:] != (os.SEEK_CUR,):
+                offset, whence, *_ = (*seek_args, os.SEEK_SET)
+                action(Seek(offset, whence, is_buffered))
             on_objects[descriptor].undo()
             if not actions:
                 on_os.undo()
 
     def call_method(descriptor: int, name: str, method: Any, *args: Any, **kwargs: Any) -> Any:
-        use(descriptor, name == "seek" and args[1:] != (os.SEEK_CUR,))
+        is_buffered = type(getattr(method, "__self__", None)) is io.BufferedReader
+        use(descriptor, args if name == "seek" else (), is_buffered)
         return method(*args, **kwargs)
 
     def call_function(name: str, function: Any, args: Any, kwargs: Any) -> Any:
         if args and type(args[0]) is int:
-            use(args[0], name == "lseek" and args[2:] != (os.SEEK_CUR,))
+            use(args[0], args[1:] if name == "lseek" else (), is_buffered=False)
         return function(*args, **kwargs)
 
     for name in _FUNCTIONS:

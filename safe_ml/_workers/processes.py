@@ -96,7 +96,7 @@ class ProcessPool(Pool[bytes, Received]):
         # A fork from the dispatcher's thread could catch the caller in the middle of a native library.
         with self._lock:
             while len(self._dispatcher.workers) < self._count and not self._dispatcher.stopping:
-                worker = Worker(self._job, self._kept_slots)
+                worker = Worker(self._job, self._kept_slots, is_alone=self._count == 1)
                 self._dispatcher.add(worker)
                 if self._dispatcher.stopping:  # Another thread has stopped it, and may have missed this one.
                     worker.reap(0)

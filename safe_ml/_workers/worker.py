@@ -45,7 +45,7 @@ forks.in_forked_child(_reset_in_child)
 class Worker:
     """Each result lands in a numbered slot, whose block both sides keep mapped and use again."""
 
-    def __init__(self, job: child.Job, kept_slots: int) -> None:
+    def __init__(self, job: child.Job, kept_slots: int, *, is_alone: bool) -> None:
         # Holds one task at most. Unlike an attribute, it can be emptied atomically.
         self._task: list[weakref.ref[ProcessTask]] = []
         self._kept_slots = kept_slots
@@ -60,7 +60,8 @@ class Worker:
             self._lifeline, far_lifeline = channel.private_pair()
             context: Any = multiprocessing.get_context(job.start_method)
             forking = context.get_start_method() == "fork"
-            args = (job, far_end, far_lifeline, os.getpid(), file_positions.note() if forking else None)
+            files = file_positions.note() if forking else None
+            args = (job, far_end, far_lifeline, os.getpid(), files, is_alone)
             self.process: multiprocessing.Process = context.Process(
                 target=child.main, args=args, name=_Name(job.fixes), daemon=True
             )

@@ -39,13 +39,17 @@ class Setup(NamedTuple):
 
 def run(loop: Callable[..., None], setup: Setup, *args: Any) -> None:
     kind, dataset, index_queue, result_queue, _, _, collate_fn = args[:7]
+    worker_id, worker_count = args[10:12]
     if setup.lifeline:
         channel.die_with_peer(setup.lifeline)
         if os.getppid() != setup.trainer:
             # Stock's loop ends with its parent, which is a fork server, and dies of the job's SIGTERM.
             Patches().set(stock_worker.ManagerWatchdog, "is_alive", lambda _: True)
     transport.close_inherited_channels()
-    file_positions.make_own(setup.files, (dataset, collate_fn), is_stream=kind == _DatasetKind.Iterable)
+    is_stream = kind == _DatasetKind.Iterable
+    file_positions.make_own(
+        setup.files, (dataset, collate_fn), is_stream=is_stream, is_alone=worker_count == 1
+    )
 
     blocks = Blocks()
     Patches().wrap(Storage, "_new_shared", uncompiled(blocks.new_shared))
@@ -58,7 +62,7 @@ def run(loop: Callable[..., None], setup: Setup, *args: Any) -> None:
             )
 
     sender = transport.Sender(setup.key, setup.end, blocks.unsent)
-    queues.ResultWriter(result_queue, partial(_dumps_or_error, sender, args[10], loop.__module__))
+    queues.ResultWriter(result_queue, partial(_dumps_or_error, sender, worker_id, loop.__module__))
 
     guard = SigtermGuard(setup.trainer, partial(os._exit, 0))  # As PyTorch's own handler does.
     stock_get = index_queue.get

@@ -7,6 +7,7 @@ import lzma
 import multiprocessing
 import os
 import tarfile
+import types
 import zipfile
 from functools import partial
 from pathlib import Path
@@ -30,8 +31,8 @@ class Reads(Calls):
         return packing.Outgoing(self.function(), {})
 
 
-def in_worker(function, **options):
-    return call(open_pool(1, Reads(function, **options)), None)
+def in_worker(function, workers=2, **options):
+    return call(open_pool(workers, Reads(function, **options)), None)
 
 
 def opened(name="plain", flags=os.O_RDONLY):
@@ -64,7 +65,7 @@ def seek_and_read(file, *place):
 @scenario
 def a_worker_that_seeks_has_its_own_position():
     for file in every_kind_of_file():
-        for place in ((0,), (150_007,), (0, os.SEEK_END)):
+        for place in ((7,), (150_007,), (0, os.SEEK_END)):
             assert not is_shared(file.fileno(), partial(seek_and_read, file, *place)), (file, place)
     descriptor = opened("deleted", os.O_RDONLY | os.O_NOFOLLOW)
     (FOLDER / "deleted").unlink()
@@ -121,6 +122,28 @@ def a_rewind_at_the_end_is_shared():
     with open(opened(), "rb", 0) as file:
         file.seek(0, os.SEEK_END)
         same([in_worker(next_byte) for _ in range(3)], [b"\0", b"\1", b"\2"])
+
+
+@scenario
+def an_unbuffered_file_stays_shared_after_a_rewind_or_with_a_lone_worker():
+    for place, workers in ((0, 2), (7, 1)):
+        shared = [
+            is_shared(file.fileno(), partial(seek_and_read, file, place), workers=workers)
+            for file in every_kind_of_file()
+        ]
+        same(shared, [True, False, False])
+    assert is_shared(opened(), workers=1)
+
+
+@scenario
+def a_file_that_the_worker_has_opened_anew_stays_writable():
+    def write():
+        os.dup2(os.open(FOLDER / "plain", os.O_RDWR), descriptor)
+        os.lseek(descriptor, 7, os.SEEK_SET)
+        return os.write(descriptor, b"x")
+
+    descriptor = opened()
+    same(in_worker(write), 1)
 
 
 @scenario
@@ -215,6 +238,27 @@ def files_are_found_wherever_a_dataset_keeps_them():
                 return seek_and_read(self.file, 7)
 
         assert not is_shared(opened_file.fileno(), Derived())
+
+
+STORE = types.ModuleType("store")
+
+
+@scenario
+def files_are_found_in_a_module_and_in_defaults():
+    with open(opened(), "rb") as STORE.file:
+        assert not is_shared(STORE.file.fileno(), lambda: seek_and_read(STORE.file, 7))
+    with open(opened(), "rb") as default:
+        assert not is_shared(default.fileno(), lambda *, file=default: seek_and_read(file, 7))
+
+
+@scenario
+def files_are_found_beside_many_annotations():
+    def part(file):
+        return types.SimpleNamespace(annotations=[{"boxes": [[0, 1]]} for _ in range(1000)], file=file)
+
+    with open(opened(), encoding="latin1") as text:
+        parts = [part(None) for _ in range(20)] + [part(text)]
+        assert not is_shared(text.fileno(), lambda: seek_and_read(parts[-1].file, 7))
 
 
 @scenario

@@ -271,6 +271,31 @@ def workers_divide_a_file_by_its_position():
 
 
 @scenario
+def lone_workers_hand_on_a_position():
+    def records(count, **options):
+        return list(DataLoader(range(count), None, num_workers=1, collate_fn=read, **options))
+
+    def read(_):
+        return ord(file.read(1))
+
+    file = InOneFile(0).file
+    return records(6, worker_init_fn=lambda _: file.seek(1)), records(2), file.tell()
+
+
+@scenario
+def the_first_worker_rewinds_for_all():
+    def read(index):
+        if index == 0:
+            file.seek(0)
+            rewound.set()
+        rewound.wait()
+        return ord(file.read(1))
+
+    file, rewound = InOneFile(0).file, torch.multiprocessing.Event()
+    return sorted(DataLoader(range(8), None, num_workers=2, collate_fn=read))
+
+
+@scenario
 def few_descriptors_to_start_with():
     with descriptor_limit(descriptors() + 40):
         return [batch.sum().item() for batch in DataLoader(Filled(24, SMALL), num_workers=6)]
