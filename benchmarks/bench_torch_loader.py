@@ -9,11 +9,10 @@ import multiprocessing
 import os
 import sys
 import time
-from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
-from harness import compare, measure, report
+from harness import measure, paired_times, report
 
 BATCH = 32
 IMAGE = (3, 224, 224)
@@ -82,11 +81,11 @@ def touch(batch):
         data.reshape(-1)[::1024].sum()
 
 
-def epoch(loader):
+def epoch_seconds(loader):
     started = time.perf_counter()
     for batch in loader:
         touch(batch)
-    return {"speed": len(loader) / (time.perf_counter() - started)}
+    return time.perf_counter() - started
 
 
 def speeds(name):
@@ -97,19 +96,17 @@ def speeds(name):
 
     torch.set_num_threads(1)
     arguments = loader_arguments(name)
-    loaders = {
-        "stock": DataLoader(**arguments, num_workers=2),
-        "safe": SafeTorchDataLoader(**arguments, num_workers=2),
-    }
-    speed = compare({key: partial(epoch, loader) for key, loader in loaders.items()}, rounds=5)
-    speed["num_workers=0"] = epoch(DataLoader(**arguments))
+    stock, safe = (kind(**arguments, num_workers=2) for kind in (DataLoader, SafeTorchDataLoader))
+    times = paired_times(lambda patched: epoch_seconds(safe if patched else stock), duration=20)
+    seconds = dict(zip(("safe", "stock"), times))
+    seconds["num_workers=0"] = epoch_seconds(DataLoader(**arguments))
     if find_spec("spdl") and name in list(WORKLOADS)[:3]:
         from spdl.dataloader import get_pytorch_dataloader
 
-        speed["SPDL"] = epoch(
+        seconds["SPDL"] = epoch_seconds(
             get_pytorch_dataloader(**arguments, num_workers=2, multiprocessing_context="fork")
         )
-    return {key: figures["speed"] for key, figures in speed.items()}
+    return {key: len(stock) / each for key, each in seconds.items()}
 
 
 def mib_in_use():
