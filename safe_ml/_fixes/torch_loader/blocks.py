@@ -18,7 +18,7 @@ import torch
 
 from safe_ml._core import libc
 from safe_ml._core.interrupts import ignoring
-from safe_ml._core.patches import Args, Kwargs, Original
+from safe_ml._core.patches import Args, Kwargs, Original, argument
 from safe_ml._fixes.torch_loader import descriptors, storages
 from safe_ml._fixes.torch_loader.storages import Storage
 from safe_ml._workers import memory
@@ -48,7 +48,7 @@ class Blocks:
 
     def new_shared(self, stock: Original, args: Args, kwargs: Kwargs) -> Any:
         """Wraps ``Storage._new_shared``."""
-        size, device = args[1], torch.device(kwargs.get("device", "cpu"))
+        size, device = argument(args, kwargs, 1, "size"), torch.device(kwargs.get("device", "cpu"))
         if storages.uses_descriptors(device, size):
             if descriptors.are_short_in_worker():
                 return Storage(size).fill_(0)

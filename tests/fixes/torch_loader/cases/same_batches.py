@@ -219,6 +219,15 @@ def collate_function_that_counts_on_zeros():
 
 
 @scenario
+def collate_function_that_names_a_storages_size():
+    def collate(_):
+        storage = getattr(torch, "UntypedStorage", None) or torch._UntypedStorage
+        return storage._new_shared(size=16).size()
+
+    return list(DataLoader(range(2), num_workers=1, collate_fn=collate))
+
+
+@scenario
 def worker_sends_its_batch_elsewhere_too():
     queue = torch.multiprocessing.Queue()
 
