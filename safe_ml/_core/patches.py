@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from types import ModuleType
 from typing import Any, Callable, Dict, Tuple
 
 from safe_ml._core.interrupts import ignoring
@@ -62,8 +63,10 @@ class Patches:
         # getfullargspec, which TensorFlow relies on, does not follow __wrapped__.
         with ignoring(ValueError):  # Extension functions may have no signature.
             wrapper.__signature__ = signature(original)  # type: ignore[attr-defined]
-        if previous is _ABSENT and isinstance(owner, type):
-            # The method is inherited, and pickle finds a function by where it says that it lives.
+        # pickle finds a function by where it says that it lives, and the original may live elsewhere.
+        if isinstance(owner, ModuleType):
+            wrapper.__module__, wrapper.__qualname__ = owner.__name__, name
+        elif previous is _ABSENT and isinstance(owner, type):
             wrapper.__module__, wrapper.__qualname__ = owner.__module__, f"{owner.__qualname__}.{name}"
         replacement = as_attribute(wrapper)
 

@@ -6,6 +6,7 @@ import gzip
 import lzma
 import multiprocessing
 import os
+import pickle
 import tarfile
 import types
 import zipfile
@@ -266,6 +267,16 @@ def after_the_first_use_a_file_is_stocks():
     with open(opened(), "rb") as file:
         before = [list(vars(file)), list(vars(file.raw))]
         same(in_worker(lambda: file.seek(1) and [list(vars(file)), list(vars(file.raw))]), before)
+
+
+@scenario
+def a_watched_function_pickles():
+    with open(opened(), "rb"):
+        assert in_worker(lambda: hasattr(os.read, "__wrapped__") and copy_of(os.read) is os.read)
+
+
+def copy_of(function):
+    return pickle.loads(pickle.dumps(function))
 
 
 if __name__ == "__main__":
