@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import io
 import os
+import weakref
 from functools import partial
 from typing import Any, Callable, NamedTuple
 
@@ -44,14 +45,15 @@ def before_first_seek(actions: dict[int, Callable[[Seek], None]], root: object) 
             if seek_args and seek_args[1:] != (os.SEEK_CUR,):
                 offset, whence, *_ = (*seek_args, os.SEEK_SET)
                 action(Seek(offset, whence, is_buffered))
-            on_objects[descriptor].undo()
+            with ignoring(ReferenceError):  # The file has been dropped.
+                on_objects[descriptor].undo()
             if not actions:
                 on_os.undo()
 
-    def call_method(descriptor: int, name: str, method: Any, *args: Any, **kwargs: Any) -> Any:
-        is_buffered = type(getattr(method, "__self__", None)) is io.BufferedReader
-        use(descriptor, args if name == "seek" else (), is_buffered)
-        return method(*args, **kwargs)
+    def call_method(descriptor: int, name: str, reference: Any, *args: Any, **kwargs: Any) -> Any:
+        file = reference()
+        use(descriptor, args if name == "seek" else (), is_buffered=type(file) is io.BufferedReader)
+        return getattr(type(file), name)(file, *args, **kwargs)
 
     def call_function(name: str, function: Any, args: Any, kwargs: Any) -> Any:
         if args and type(args[0]) is int:
@@ -62,6 +64,8 @@ def before_first_seek(actions: dict[int, Callable[[Seek], None]], root: object) 
         on_os.wrap(os, name, partial(call_function, name))
     for file in file_objects.find(root):
         with ignoring(ValueError, KeyError):  # It is closed, or is none of these files.
-            number = file.fileno()
-            for name in _METHODS[type(file)]:
-                on_objects[number].set(file, name, partial(call_method, number, name, getattr(file, name)))
+            number, names = file.fileno(), _METHODS[type(file)]
+            for name in names if vars(file).keys().isdisjoint(names) else ():
+                # Weakly, so that a file which the worker drops is closed, as on stock.
+                watched = partial(call_method, number, name, weakref.ref(file))
+                on_objects[number].set(weakref.proxy(file), name, watched)

@@ -9,6 +9,7 @@ import os
 import pickle
 import tarfile
 import types
+import warnings
 import zipfile
 from functools import partial
 from pathlib import Path
@@ -267,6 +268,24 @@ def after_the_first_use_a_file_is_stocks():
     with open(opened(), "rb") as file:
         before = [list(vars(file)), list(vars(file.raw))]
         same(in_worker(lambda: file.seek(1) and [list(vars(file)), list(vars(file.raw))]), before)
+
+
+@scenario
+def files_that_a_worker_replaces_are_closed():
+    """It is the usual cure by hand. If they stayed open, a dataset of many files would run out."""
+
+    def replace_and_count():
+        before = len(os.listdir("/proc/self/fd"))
+        warnings.simplefilter("ignore", ResourceWarning)
+        for index in range(len(files)):
+            files[index] = open(FOLDER / "plain", "rb")  # noqa: SIM115
+            os.lseek(files[index].fileno(), 7, os.SEEK_SET)  # It may have a dropped file's number.
+        return len(os.listdir("/proc/self/fd")) - before
+
+    files = [open(opened(), "rb", buffering) for buffering in (0, -1) * 10]  # noqa: SIM115
+    same(in_worker(replace_and_count), 0)
+    for file in files:
+        file.close()
 
 
 @scenario
