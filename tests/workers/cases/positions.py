@@ -271,6 +271,13 @@ def after_the_first_use_a_file_is_stocks():
 
 
 @scenario
+def a_stored_seek_counts_if_it_leaves_the_buffer():
+    with open(opened(), "rb") as file:
+        file.read(1)
+        assert not is_shared(file.fileno(), partial(file.seek, 250_000))
+
+
+@scenario
 def files_that_a_worker_replaces_are_closed():
     """It is the usual cure by hand. If they stayed open, a dataset of many files would run out."""
 

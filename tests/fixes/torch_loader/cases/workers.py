@@ -84,6 +84,7 @@ def wrong_samples_from_plain_files():
     def is_wrong(seek, read, index):
         try:
             seek(index * len(rows[0]))
+            time.sleep(0.001)  # For the other worker to move a shared position.
             return read(len(rows[0])) not in (rows[index], rows[index].encode())
         except Exception:
             return True
@@ -101,9 +102,9 @@ def wrong_samples_from_plain_files():
     counts = []
     for opener in (partial(open, path, "rb"), partial(open, path), partial(gzip.open, f"{path}.gz")):
         with opener() as file:
-            counts.append(count_wrong(file.seek, file.read))
+            counts.append(count_wrong(lambda place: file.seek(place), file.read))
     descriptor = os.open(path, os.O_RDONLY)
-    seek = lambda place: (os.lseek(descriptor, place, os.SEEK_SET), time.sleep(0.001))  # noqa: E731
+    seek = lambda place: os.lseek(descriptor, place, os.SEEK_SET)  # noqa: E731
     return [*counts, count_wrong(seek, lambda size: os.read(descriptor, size))]
 
 
