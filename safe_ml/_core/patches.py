@@ -95,7 +95,8 @@ def _function_in(attribute: Any) -> tuple[Any, Callable[[Any], object]]:
 
 
 def _restore(owner: Any, name: str, ours: object, previous: object) -> bool:
-    if vars(owner).get(name, _ABSENT) is not ours:
+    # Not vars(), which on Python 3.7 turns a dead proxy's ReferenceError into a TypeError.
+    if owner.__dict__.get(name, _ABSENT) is not ours:
         return False
     while id(previous) in _retired:
         previous = _retired.pop(id(previous))[1]
