@@ -66,6 +66,13 @@ def before_first_seek(actions: dict[int, Callable[[Seek], None]], root: object) 
         with ignoring(ValueError, KeyError):  # It is closed, or is none of these files.
             number, names = file.fileno(), _METHODS[type(file)]
             for name in names if vars(file).keys().isdisjoint(names) else ():
-                # Weakly, so that a file which the worker drops is closed, as on stock.
-                watched = partial(call_method, number, name, weakref.ref(file))
+                watched = partial(call_method, number, name, _reference_to(file))
                 on_objects[number].set(weakref.proxy(file), name, watched)
+
+
+def _reference_to(file: Any) -> Callable[[], Any]:
+    """Weak if it is buffered, so that it closes when the worker drops it. Its own `read` keeps it open.
+
+    A raw file's `read` is ours, and has to do that too.
+    """
+    return weakref.ref(file) if type(file) is io.BufferedReader else lambda: file

@@ -289,10 +289,25 @@ def files_that_a_worker_replaces_are_closed():
             os.lseek(files[index].fileno(), 7, os.SEEK_SET)  # It may have a dropped file's number.
         return len(os.listdir("/proc/self/fd")) - before
 
-    files = [open(opened(), "rb", buffering) for buffering in (0, -1) * 10]  # noqa: SIM115
+    files = [open(opened(), mode) for mode in ("r", "rb") * 10]  # noqa: SIM115
     same(in_worker(replace_and_count), 0)
     for file in files:
         file.close()
+
+
+@scenario
+def a_method_keeps_its_file_open():
+    def take_and_read():
+        warnings.simplefilter("ignore", ResourceWarning)
+        seek, read = files[0].seek, files.pop(0).read
+        seek(7)
+        return read(1), read(1), files.pop().read(1)
+
+    for buffering in (0, -1):
+        files = [open(opened(), "rb", buffering) for _ in range(2)]  # noqa: SIM115
+        same(in_worker(take_and_read), (b"\x07", b"\x08", b"\x00"))
+        for file in files:
+            file.close()
 
 
 @scenario
